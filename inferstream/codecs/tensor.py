@@ -1,0 +1,220 @@
+"""The `tensor` task: a model's own inputs and outputs, by name."""
+
+import struct
+from collections.abc import Callable, Iterator
+from itertools import chain, repeat
+from math import prod
+from operator import attrgetter
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Struct
+
+from inferstream.codecs.base import Allocate, Batch, Codec, Load, Sample, Tensors
+from inferstream.errors import SetupError
+from inferstream.schemas.config import Limits
+from inferstream.schemas.encoding import UNREADABLE, decoders
+from inferstream.schemas.job import Job
+from inferstream.schemas.messages import Rejected
+from inferstream.schemas.model_config import ModelConfig
+from inferstream.schemas.names import unknown
+from inferstream.schemas.signature import Shape, Signature, TensorSpec
+from inferstream.schemas.tensor import DATATYPES, DTYPES, Array, Tensor, read_tensor, write_tensor
+
+
+class TensorParams(Struct, forbid_unknown_fields=True):
+    outputs: list[str] | None = None
+    """The outputs to return; by default, all."""
+
+
+class TensorCodec(Codec):
+    """Most requests hold one row of a fixed shape, and take a path on which all work is done for the whole batch."""
+
+    Input = dict[str, Any]
+    Params = TensorParams
+
+    def __init__(self, config: ModelConfig, model: Signature, limits: Limits) -> None:
+        super().__init__(config, model, limits)
+        self._inputs = {spec.name: spec for spec in model.inputs}
+        self._outputs = [spec.name for spec in model.outputs]
+        try:
+            self._check_outputs(self._default_params.outputs)
+        except ValueError as error:
+            raise SetupError(str(error)) from error
+        if self.batch_rows == 1:
+            self.concurrency = 8
+        elif any(-1 in spec.dims for spec in model.inputs):
+            self.window *= 4
+        is_uniform = self.batch_rows > 1 and all(spec.is_fixed and spec.datatype in _PACKING for spec in model.inputs)
+        self._layouts = [_Layout(model.inputs, lead) for lead in ((), (1,))] if is_uniform and not config.params else []
+
+    def encode(self, input: dict[str, Any], params: TensorParams, load: Load) -> Sample:
+        self._check_outputs(params.outputs)
+        if strangers := [name for name in input if name not in self._inputs]:
+            raise ValueError(unknown("input", strangers[0], self._inputs))
+        tensors, row_counts = {}, set()
+        for name, spec in self._inputs.items():
+            if input.get(name) is None:
+                if spec.optional:
+                    continue
+                raise ValueError(f"input {name!r} is missing; the model takes {spec}")
+            try:
+                tensors[name], rows = self._fit(read_tensor(input[name], spec.datatype, load), spec)
+            except ValueError as error:
+                raise ValueError(f"input {name!r}: {error}") from None
+            row_counts.add(rows)
+        if len(row_counts) != 1:
+            shapes = ", ".join(f"{name!r} has shape {list(tensor.shape)}" for name, tensor in tensors.items())
+            raise ValueError(f"the inputs differ in their number of rows: {shapes}" if tensors else "no input is given")
+        return Sample(tensors, params.outputs, row_counts.pop())
+
+    def decode(self, outputs: Tensors, context: list[str] | None) -> Tensors:
+        return outputs if context is None else {name: outputs[name] for name in context}
+
+    def batches(self, jobs: list[Job], allocate: Allocate) -> Iterator[Batch]:
+        for layout in self._layouts:
+            matched, inputs, jobs = layout.read(jobs)
+            if matched:
+                yield _UniformBatch(matched, [], inputs, layout.lead)
+        yield from super().batches(jobs, allocate)
+
+    def finish(self, batch: Batch, outputs: Tensors) -> None:
+        if not isinstance(batch, _UniformBatch):
+            return super().finish(batch, outputs)
+        encodings = set(map(attrgetter("is_json"), batch.jobs))
+        results: dict[bool, list[dict[str, Tensor]]] = {}
+        for is_json in encodings:
+            (first, column), *others = [(name, _split(out, batch.lead, is_json)) for name, out in outputs.items()]
+            results[is_json] = [{first: tensor} for tensor in column]
+            for name, column in others:
+                for result, tensor in zip(results[is_json], column, strict=True):
+                    result[name] = tensor
+        for row, job in enumerate(batch.jobs):
+            job.outcome = results[job.is_json][row]
+        return None
+
+    def _fit(self, tensor: Array, spec: TensorSpec) -> tuple[Array, int | None]:
+        """Returns the tensor and its number of rows, which is None for a single sample."""
+        if tensor.ndim == 0 and spec.fits((1,)):
+            return tensor[None], None
+        if spec.fits(tensor.shape):
+            return tensor, None
+        if not (self.model.max_batch and tensor.ndim and len(tensor) and spec.fits(tensor.shape[1:])):
+            several = f" or [rows, {', '.join(map(str, spec.dims))}]" if self.model.max_batch else ""
+            raise ValueError(f"expected shape {list(spec.dims)}{several}, got {list(tensor.shape)}")
+        if len(tensor) > self.limits.rows:
+            raise Rejected("too_large", f"input {spec.name!r} has {len(tensor)} rows; the limit is {self.limits.rows}")
+        return tensor, len(tensor)
+
+    def _check_outputs(self, names: list[str] | None) -> None:
+        if strangers := [name for name in names or () if name not in self._outputs]:
+            raise ValueError(f"params: {unknown('output', strangers[0], self._outputs)}")
+
+
+class _UniformBatch(Batch):
+    lead: Shape
+
+
+_PACKING = {name: dtype.char for name, dtype in DTYPES.items() if dtype.kind in "iuf"} | {"INT64": "q", "UINT64": "Q"}
+
+
+class _Layout:
+    """Reads requests that hold one row of every input, with the axes `lead` before it.
+
+    The types that it decodes into state the datatype, shape and length, so msgspec validates as it parses. A request
+    that does not match is no error here: it is left to `TensorCodec.encode`, which knows every form.
+    """
+
+    def __init__(self, specs: tuple[TensorSpec, ...], lead: Shape) -> None:
+        self.lead, self._specs = lead, specs
+        fields = [(f"input{index}", _tensor_type(spec, lead + spec.dims)) for index, spec in enumerate(specs)]
+        names = {field: spec.name for (field, _), spec in zip(fields, specs, strict=True)}
+        self._decode = decoders(msgspec.defstruct("Input", fields, rename=names, forbid_unknown_fields=True, gc=False))
+        self._packers = [_packer(spec, len(lead + spec.dims)) for spec in specs]
+
+    def read(self, jobs: list[Job]) -> tuple[list[Job], Tensors, list[Job]]:
+        """Returns the jobs that match, their inputs as one batch, and the other jobs."""
+        matched, parsed, others, decode = [], [], [], self._decode
+        for job in jobs:
+            request = job.request
+            if request.params:
+                others.append(job)
+                continue
+            try:
+                parsed.append(decode[job.is_json](request.input))
+                matched.append(job)
+            except UNREADABLE:
+                others.append(job)
+        try:
+            return matched, self._join(parsed), others
+        except (OverflowError, struct.error):
+            fits = list(map(self._fits, parsed))
+            others += [job for job, is_good in zip(matched, fits, strict=True) if not is_good]
+            matched = [job for job, is_good in zip(matched, fits, strict=True) if is_good]
+            return matched, self._join([row for row, is_good in zip(parsed, fits, strict=True) if is_good]), others
+
+    def _join(self, parsed: list[Any]) -> Tensors:
+        inputs = {}
+        for index, (spec, pack) in enumerate(zip(self._specs, self._packers, strict=True)):
+            data = b"".join(pack(list(map(attrgetter(f"input{index}"), parsed))))
+            inputs[spec.name] = np.frombuffer(data, DTYPES[spec.datatype]).reshape(len(parsed), *spec.dims)
+        return inputs
+
+    def _fits(self, row: Any) -> bool:
+        """Whether its numbers are all within the range of their datatypes."""
+        try:
+            for tensor, pack in zip(msgspec.structs.astuple(row), self._packers, strict=True):
+                pack([tensor])
+        except (OverflowError, struct.error):
+            return False
+        return True
+
+
+def _tensor_type(spec: TensorSpec, shape: Shape) -> Any:
+    def exactly(length: int, kind: Any) -> Any:
+        return Annotated[kind, Meta(min_length=length, max_length=length)]
+
+    literal: Any = Literal
+    sequence: Any = tuple
+    dtype = DTYPES[spec.datatype]
+    nested: Any = float if dtype.kind == "f" else int
+    flat = exactly(prod(shape), sequence[nested, ...])
+    for length in reversed(shape):
+        nested = exactly(length, sequence[nested, ...])
+    fields = [
+        ("datatype", literal[spec.datatype]),
+        ("shape", sequence[tuple(literal[length] for length in shape)]),
+        ("data", exactly(prod(shape) * dtype.itemsize, bytes) | flat),
+    ]
+    return msgspec.defstruct("Packed", fields, forbid_unknown_fields=True, gc=False) | nested
+
+
+def _packer(spec: TensorSpec, rank: int) -> Callable[[list[Any]], list[bytes]]:
+    """Makes the function that gives the bytes of each tensor that `_tensor_type` decoded."""
+    pack = struct.Struct(f"<{prod(spec.dims)}{_PACKING[spec.datatype]}").pack
+
+    def flatten(nested: Any) -> Any:
+        for _ in range(rank - 1):
+            nested = chain.from_iterable(nested)
+        return nested
+
+    def pack_each(tensors: list[Any]) -> list[bytes]:
+        return [
+            pack(*(tensor if rank == 1 else flatten(tensor)))
+            if type(tensor) is tuple
+            else (data if type(data := tensor.data) is bytes else pack(*data))
+            for tensor in tensors
+        ]
+
+    return pack_each
+
+
+def _split(output: Array, lead: Shape, is_json: bool) -> Iterator[Tensor]:
+    """The same as `write_tensor` on each row, without a NumPy call for each."""
+    shape = lead + output.shape[1:]
+    if output.dtype == object or not output.size:
+        return (write_tensor(output[row, ...].reshape(shape), is_json) for row in range(len(output)))
+    rows = output.reshape(len(output), -1)
+    data = rows.tolist() if is_json else rows.view(f"V{rows[0].nbytes}").ravel().tolist()
+    return map(Tensor, repeat(DATATYPES[output.dtype]), repeat(shape), data)

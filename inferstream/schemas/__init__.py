@@ -1,0 +1,1 @@
+"""What crosses a boundary: requests, replies, tensors, model signatures and the configuration."""

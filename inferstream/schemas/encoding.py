@@ -1,0 +1,33 @@
+"""JSON and MessagePack. Each pair here is indexed by `is_json`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from inferstream.schemas.tensor import write_tensor
+
+UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+"""What a decoder raises for bytes that are not what it expects."""
+
+
+def decoders(schema: Any = Any) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
+    return msgspec.msgpack.Decoder(schema).decode, msgspec.json.Decoder(schema).decode
+
+
+def _from_numpy(value: Any, *, is_json: bool) -> Any:
+    if isinstance(value, np.ndarray):
+        return write_tensor(value, is_json)
+    if isinstance(value, np.generic):
+        return value.item()
+    raise TypeError(f"cannot encode a {type(value).__name__}")
+
+
+DECODE = decoders()
+ENCODE = (
+    msgspec.msgpack.Encoder(enc_hook=partial(_from_numpy, is_json=False)).encode,
+    msgspec.json.Encoder(enc_hook=partial(_from_numpy, is_json=True)).encode,
+)
+"""These write a NumPy array as a tensor, and in JSON a non-finite number as null."""

@@ -1,0 +1,61 @@
+"""A request on its way through the worker."""
+
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from inferstream.schemas.messages import Request
+
+Headers = list[tuple[str, bytes | None]]
+
+JOB_OVERHEAD = 800
+"""The bytes that a job and the objects it holds take, beside those of its record."""
+
+
+class Sink(Protocol):
+    """Where the pipeline leaves what it has done. Both methods are called from its threads and must not block."""
+
+    def finished(self, jobs: "list[Job]") -> None:
+        """Takes jobs that have an outcome, in any order. It must pass each to `Pipeline.release` when done with it."""
+
+    def partial(self, job: "Job", sequence: int, output: Any) -> None:
+        """Takes a piece of a streamed result."""
+
+
+class Job(Struct, gc=False, eq=False):
+    """The only object made for each request. The garbage collector does not see it, so it may stay in no cycle."""
+
+    # Set by whoever made the job.
+    request: Request
+    is_json: bool
+    """The encoding of the request's undecoded fields, and of its reply: JSON or MessagePack."""
+    size: int
+    """The bytes of memory that it holds while it waits."""
+    model: str
+    """The configured model that serves it, or "" if it failed before one was known."""
+    record: Any = None
+    """What it was read from."""
+    key: bytes | None = None
+    headers: Headers | None = None
+    """The headers of its reply."""
+    partition: int = -1
+    """The partition of its reply, or -1 to choose by key."""
+
+    # Set by the pipeline.
+    outcome: Any = None
+    """The output, or a `Failure`."""
+    version: str = ""
+    """The model version that answered."""
+    outcome_size: int = 0
+    content: dict[str, bytes | None] | None = None
+    """What it refers to by hash or URL; None stands for content that is yet to be fetched."""
+    strikes: int = 0
+    """How often Triton went down while it was being run."""
+
+    # Set by the source that submits it.
+    sink: Any = None
+    offset: int = -1
+    track: Any = None
+    """Its place in the ledger."""
+    is_held: bool = False
+    """Whether it is finished and waits in the ledger for an earlier request."""

@@ -1,0 +1,180 @@
+"""Tensors on the wire, and the NumPy arrays that they stand for."""
+
+import base64
+import io
+from collections.abc import Callable
+from itertools import chain
+from math import prod
+from typing import Annotated, Any
+
+import ml_dtypes
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from inferstream.schemas.names import explain, quote, unknown
+
+Array = NDArray[Any]
+
+MAX_RANK = 16
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype(np.bool_),
+    **{f"UINT{bits}": np.dtype(f"<u{bits // 8}") for bits in (8, 16, 32, 64)},
+    **{f"INT{bits}": np.dtype(f"<i{bits // 8}") for bits in (8, 16, 32, 64)},
+    **{f"FP{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "BYTES": np.dtype(object),
+}
+DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+class Tensor(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    """`data` is little-endian bytes or a list."""
+
+    datatype: str
+    shape: Annotated[tuple[Annotated[int, msgspec.Meta(ge=0)], ...], msgspec.Meta(max_length=MAX_RANK)]
+    data: Any
+
+
+def write_tensor(array: Array, is_json: bool) -> Tensor:
+    """In JSON a BYTES element is text, or `{"base64": ...}` where it is not UTF-8."""
+    datatype = DATATYPES[array.dtype]
+    if not is_json and datatype != "BYTES":
+        return Tensor(datatype, array.shape, array.tobytes())
+    data = array.ravel().tolist()
+    return Tensor(datatype, array.shape, list(map(_json_element, data)) if is_json and datatype == "BYTES" else data)
+
+
+def read_tensor(value: Any, datatype: str, load: Callable[[str], bytes] | None = None) -> Array:
+    """Reads any form of tensor as `datatype`, or raises a ValueError that says why not. `load` resolves a `ref`."""
+    if not isinstance(value, dict) or (datatype == "BYTES" and value.keys() == {"base64"}):
+        return _from_list(value, datatype)
+    if value.keys() == {"npy"}:
+        return _cast(read_npy(_binary(value["npy"], "npy")), datatype)
+    if value.keys() == {"ref"} and load:
+        if not isinstance(value["ref"], str) or not value["ref"].startswith("sha256:"):
+            raise ValueError("`ref` must be sha256:<hex>")
+        return _cast(read_npy(load(value["ref"])), datatype)
+    try:
+        tensor = msgspec.convert(value, Tensor)
+    except msgspec.ValidationError as error:
+        raise ValueError(explain(error, "field", Tensor)) from None
+    if tensor.datatype not in DTYPES:
+        raise ValueError(unknown("datatype", tensor.datatype, DTYPES))
+    if tensor.datatype != datatype:
+        raise ValueError(f"expected datatype {datatype}, got {tensor.datatype}")
+    if datatype == "BYTES" or not isinstance(tensor.data, str | bytes):
+        array = _from_list(tensor.data, datatype)
+        if array.size != prod(tensor.shape):
+            raise ValueError(f"shape {list(tensor.shape)} needs {prod(tensor.shape)} values, got {array.size}")
+        return array.reshape(tensor.shape)
+    data, needed = _binary(tensor.data, "data"), prod(tensor.shape) * DTYPES[datatype].itemsize
+    if len(data) != needed:
+        raise ValueError(f"{datatype} of shape {list(tensor.shape)} needs {needed} bytes, got {len(data)}")
+    return _cast(np.frombuffer(data, np.uint8 if datatype == "BOOL" else DTYPES[datatype]), datatype).reshape(
+        tensor.shape
+    )
+
+
+def read_npy(content: bytes) -> Array:
+    """Reads an .npy file without pickle, and without trusting its header for the size."""
+    file = io.BytesIO(content)
+    try:
+        is_first_version = np.lib.format.read_magic(file) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+        shape, is_fortran, dtype = read_header(file)
+    except Exception as error:  # The header is Python source, and its parser raises errors of many kinds.
+        raise ValueError(f"not a valid .npy file: {error}") from None
+    if dtype.kind not in "biufSU" or not dtype.itemsize:
+        raise ValueError(f"the .npy file holds {dtype}, not real numbers or text")
+    needed, present = prod(shape) * dtype.itemsize, len(content) - file.tell()
+    if needed != present or min(shape, default=0) < 0:
+        raise ValueError(f"the .npy header promises {needed} bytes for shape {list(shape)}, but {present} follow it")
+    return np.frombuffer(content, dtype, offset=file.tell()).reshape(shape, order="F" if is_fortran else "C")
+
+
+def _from_list(value: Any, datatype: str) -> Array:
+    # NumPy would guess a type from the values, and make numbers of strings or strings of numbers.
+    shape: list[int] = []
+    items, kinds = [value], {type(value)}
+    while list in kinds:
+        if kinds != {list} or len(set(map(len, items))) > 1:
+            raise ValueError("the nested lists differ in length or depth")
+        if len(shape) == MAX_RANK:
+            raise ValueError(f"nested more than {MAX_RANK} deep")
+        shape.append(len(items[0]))
+        items = list(chain.from_iterable(items))
+        kinds = set(map(type, items))
+    if datatype == "BYTES":
+        return np.array(list(map(_bytes_element, items)), object).reshape(shape)
+    if strangers := kinds - ({bool, int, float} if datatype == "BOOL" else {int, float}):
+        stranger = next(item for item in items if type(item) in strangers)
+        raise ValueError(f"{datatype} cannot hold {'null' if stranger is None else quote(stranger)}")
+    dtype = DTYPES[datatype]
+    if dtype.kind in "iu":
+        # Whole numbers stay Python's: a float64 would round those above 2**53.
+        if float in kinds:
+            items = list(map(_whole, items))
+        limits = np.iinfo(dtype)
+        for extreme in (min(items, default=0), max(items, default=0)):
+            if not limits.min <= extreme <= limits.max:
+                raise ValueError(f"{datatype} cannot hold {extreme}")
+        return np.array(items, dtype).reshape(shape)
+    try:
+        return _cast(np.array(items, np.float64), datatype).reshape(shape)
+    except OverflowError:
+        raise ValueError(f"{datatype} cannot hold a number that large") from None
+
+
+def _cast(array: Array, datatype: str) -> Array:
+    """Converts `array`, allowing floats to be rounded but no other change of value."""
+    dtype = DTYPES[datatype]
+    if array.dtype == dtype:
+        return array
+    if (datatype == "BYTES") != (array.dtype.kind in "SU"):
+        raise ValueError(f"expected {datatype}, got {array.dtype}")
+    if datatype == "BYTES":
+        return _from_list(array.tolist(), datatype)
+    with np.errstate(all="ignore"):
+        cast = array.astype(dtype)
+        if dtype.kind in "biu":
+            # A float just past the largest integer may saturate to a value that compares equal to it.
+            is_past = (
+                array >= float(np.iinfo(dtype).max + 1) if array.dtype.kind == "f" and dtype.kind != "b" else False
+            )
+            changed = (cast != array) | is_past
+        else:
+            changed = np.isinf(cast) & np.isfinite(array)
+    if changed.any():
+        raise ValueError(f"{datatype} cannot hold {array[changed].flat[0]}")
+    return cast
+
+
+def _whole(number: float) -> int:
+    if number % 1:
+        raise ValueError(f"expected whole numbers, got {number}")
+    return int(number)
+
+
+def _binary(value: Any, field: str) -> bytes:
+    if isinstance(value, bytes):
+        return value
+    try:
+        return base64.b64decode(value, validate=True)
+    except (TypeError, ValueError):
+        raise ValueError(f"`{field}` must be bytes, which in JSON are base64 text") from None
+
+
+def _bytes_element(value: Any) -> bytes:
+    if isinstance(value, str | bytes):
+        return value.encode() if isinstance(value, str) else value
+    if isinstance(value, dict) and value.keys() == {"base64"}:
+        return _binary(value["base64"], "base64")
+    raise ValueError(f"BYTES holds text or bytes, not {'null' if value is None else quote(value)}")
+
+
+def _json_element(value: bytes) -> str | dict[str, bytes]:
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return {"base64": value}
