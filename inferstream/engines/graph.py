@@ -1,0 +1,158 @@
+"""Reads, describes and writes ONNX files."""
+
+import ast
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx.external_data_helper import ExternalDataInfo, _get_all_tensors, uses_external_data
+from tritonclient.utils import np_to_triton_dtype
+
+from inferstream.engines.interface import DYNAMIC, Port
+from inferstream.errors import SetupError
+
+Axis = int | str
+"""A size, or the name of a dynamic axis: "?" where it has none."""
+
+# A prime, so that an axis which grows with the batch can be told from one of fixed size.
+_PROBE_BATCH = 10_007
+# Protobuf holds 2 GiB at most; the rest is room for rewrites.
+_SINGLE_FILE_BYTES = 2_000_000_000
+
+
+class Source:
+    """An ONNX file and the files of its external weights."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.model = onnx.load(path, format="protobuf", load_external_data=False)
+        except OSError as error:
+            raise SetupError(f"cannot read {path}: {error.strerror}") from error
+        except DecodeError as error:
+            raise SetupError(f"{path} is damaged or is not an ONNX file; export or download it again") from error
+        if not (inputs_of(self.model) and self.model.graph.output and self.model.opset_import):
+            raise SetupError(f"{path} holds no complete ONNX graph; export or download it again")
+        tensors = filter(uses_external_data, _get_all_tensors(self.model))
+        self.weights = sorted({path.parent / ExternalDataInfo(tensor).location for tensor in tensors})
+        for weights in self.weights:
+            if not weights.is_file():
+                raise SetupError(f"{path} keeps its weights in {weights}, which is missing; copy it there")
+        try:
+            onnx.load_external_data_for_model(self.model, str(path.parent))
+        except (OSError, ValueError, onnx.checker.ValidationError) as error:
+            raise SetupError(f"cannot read the external weights of {path}: {one_line(error)}") from error
+        self.sha256 = sha256([path, *self.weights])
+
+    def labels(self) -> list[str]:
+        """Class names from the metadata: a list, or a map from index to name as Ultralytics writes it."""
+        metadata = {entry.key: entry.value for entry in self.model.metadata_props}
+        for key in "names", "labels", "id2label":
+            try:
+                names = ast.literal_eval(metadata[key])
+                if isinstance(names, dict):
+                    by_index = {int(index): name for index, name in names.items()}
+                    names = [by_index[index] for index in range(len(by_index))]
+            except (KeyError, ValueError, TypeError, SyntaxError):
+                continue
+            if isinstance(names, list):
+                return [one_line(name) or str(index) for index, name in enumerate(names)]
+        return []
+
+    def save(self, model: onnx.ModelProto, folder: Path) -> Path:
+        """Write this model or a rewrite of it, as one file where it fits in one."""
+        path = folder / "model.onnx"
+        large = sum(file.stat().st_size for file in [self.path, *self.weights]) > _SINGLE_FILE_BYTES
+        onnx.save(copy_of(model) if large else model, path, save_as_external_data=large, location="model.onnx.data")
+        return path
+
+
+def sha256(files: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for file in files:
+        with file.open("rb") as stream:
+            hashlib.file_digest(stream, lambda: digest)
+    return digest.hexdigest()
+
+
+def one_line(text: object) -> str:
+    return " ".join(str(text).split())
+
+
+def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    return copy
+
+
+def inputs_of(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    """What a caller must supply; older exporters list the weights as inputs too."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    return [value for value in model.graph.input if value.name not in weights]
+
+
+def axes_of(value: onnx.ValueInfoProto) -> list[Axis] | None:
+    if not value.type.tensor_type.HasField("shape"):
+        return None
+    return [dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in value.type.tensor_type.shape.dim]
+
+
+def infer_outputs(model: onnx.ModelProto, batched: bool) -> dict[str, list[Axis] | None]:
+    """Work out the outputs' axes, and refuse to batch a model whose outputs are not one row for each input row."""
+    probe = copy_of(model)
+    del probe.graph.value_info[:]
+    for tensor in probe.graph.initializer:
+        if len(tensor.raw_data) > 1024:
+            tensor.ClearField("raw_data")
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+    for value in probe.graph.output:
+        value.type.tensor_type.ClearField("shape")
+    for value in inputs_of(probe) if batched else []:
+        value.type.tensor_type.shape.dim[0].dim_value = _PROBE_BATCH
+    try:
+        probe = onnx.shape_inference.infer_shapes(probe, data_prop=True)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+        raise SetupError(f"the ONNX graph is not valid: {one_line(error)}") from error
+
+    outputs = {}
+    for declared, inferred in zip(model.graph.output, probe.graph.output, strict=True):
+        stated, axes = axes_of(declared), axes_of(inferred)
+        if axes is None:
+            axes = stated
+        elif stated and len(stated) == len(axes):
+            axes = [axis if isinstance(axis, int) else said for axis, said in zip(axes, stated, strict=True)]
+        if batched and axes is not None:
+            first_is_batch = axes and (isinstance(axes[0], str) or axes[0] == _PROBE_BATCH)
+            if not first_is_batch or any(isinstance(axis, int) and axis % _PROBE_BATCH == 0 for axis in axes[1:]):
+                raise unbatchable(declared.name)
+            axes = ["batch", *axes[1:]]
+        outputs[declared.name] = axes
+    return outputs
+
+
+def unbatchable(output: str) -> SetupError:
+    return SetupError(
+        f"the output {output!r} does not hold one row for each row of the batch, so requests cannot share a call; "
+        "leave out --max-batch and give every axis with --shape"
+    )
+
+
+def describe(model: onnx.ModelProto, batched: bool) -> tuple[list[Port], list[Port]]:
+    """The inputs and outputs, as onnxruntime will serve them."""
+    outputs = infer_outputs(model, batched)
+    return (
+        [_port(value, axes_of(value)) for value in inputs_of(model)],
+        [_port(value, outputs[value.name]) for value in model.graph.output],
+    )
+
+
+def _port(value: onnx.ValueInfoProto, axes: list[Axis] | None) -> Port:
+    element = value.type.tensor_type.elem_type
+    if axes is None or not element:
+        raise SetupError(f"{value.name!r} is not a tensor of known type and rank; export the model with plain tensors")
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(element)
+    if not (datatype := np_to_triton_dtype(dtype)):
+        raise SetupError(f"{value.name!r} holds {dtype}, which Triton cannot serve")
+    return Port(value.name, datatype, tuple(axis if isinstance(axis, int) else DYNAMIC for axis in axes))

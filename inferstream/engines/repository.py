@@ -1,0 +1,153 @@
+"""One model's folder in a Triton repository: numbered versions, each with a manifest, and one `config.pbtxt`.
+
+All served versions share that file, so each must accept whatever the ones before it accept, and the file states the
+limits of the oldest. A version's folder never changes once it is in place.
+"""
+
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2 as pb
+
+from inferstream.engines.graph import one_line, sha256
+from inferstream.engines.interface import Interface
+from inferstream.engines.recipe import Serving
+from inferstream.engines.triton_config import configure
+from inferstream.errors import SetupError
+
+MANIFEST, CONFIG, LABELS = "manifest.json", "config.pbtxt", "labels.txt"
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """All that decides a build's result. A model is not built again while this stays the same."""
+
+    source_sha256: str
+    builder: str
+    gpu: str | None
+    recipe: dict[str, Any]
+    code: dict[str, str]
+    """SHA-256 of the plugin libraries, or of the script that serves a CPU model."""
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    sha256: str
+    """Of the plan, or of the served ONNX file followed by its external weights."""
+    source: str
+    origin: Origin
+    interface: Interface
+    files: dict[str, str]
+
+
+class Entry:
+    """Reads a model's folder. Change it only while holding `locked`."""
+
+    def __init__(self, repository: Path, name: str) -> None:
+        self.name = name
+        self.path = repository / name
+
+    def versions(self) -> list[int]:
+        return sorted(int(path.name) for path in self.path.glob("*/") if re.fullmatch("0|[1-9][0-9]*", path.name))
+
+    def served(self) -> list[int]:
+        """The versions that Triton loads under the present configuration."""
+        policy, versions = self.config().version_policy, self.versions()
+        if policy.HasField("specific"):
+            return [version for version in versions if version in policy.specific.versions]
+        return versions if policy.HasField("all") else versions[-(policy.latest.num_versions or 1) :]
+
+    def config(self) -> Any:
+        path = self.path / CONFIG
+        try:
+            return text_format.Parse(path.read_bytes() if path.exists() else "", pb.ModelConfig())
+        except (text_format.ParseError, UnicodeDecodeError) as error:
+            raise SetupError(f"cannot read {path}: {one_line(error)}; correct or delete it") from error
+
+    def manifest(self, version: int) -> Manifest | None:
+        try:
+            return msgspec.json.decode((self.path / str(version) / MANIFEST).read_bytes(), type=Manifest)
+        except (FileNotFoundError, msgspec.DecodeError):
+            return None
+
+    def damage(self, version: int, manifest: Manifest) -> list[str]:
+        """How a version's files differ from its manifest."""
+        files = {self.path / str(version) / name: digest for name, digest in manifest.files.items()}
+        return [
+            f"{file.name} has changed" if file.exists() else f"{file.name} is missing"
+            for file, digest in files.items()
+            if not file.is_file() or sha256([file]) != digest
+        ]
+
+    def check_beside(self, versions: list[int], interface: Interface, labels_sha256: str | None) -> None:
+        """Refuse a model that would break one of these versions, or the callers that move on from it."""
+        for version in versions:
+            if (earlier := self.manifest(version)) is None:
+                reason: str | None = "it has no readable manifest, so what it needs is unknown"
+            elif earlier.files.get(LABELS, labels_sha256) != labels_sha256:
+                reason = "the labels would change"
+            else:
+                reason = interface.shortfall(earlier.interface)
+            if reason:
+                raise SetupError(
+                    f"this build cannot be served beside version {version} of {self.name}: {reason}; "
+                    "give it another --name, or stop serving the earlier versions with --keep 1"
+                )
+
+    def add(self, folder: Path, beside: list[int], serving: Serving) -> int:
+        """Serve the files in `folder` as the next version. On failure nothing has changed."""
+        # A number that the policy still names may be pinned somewhere, even if its folder is gone.
+        version = max([0, *self.versions(), *self.config().version_policy.specific.versions]) + 1
+        staging, final = self.path / ".staging", self.path / str(version)
+        created = final if self.path.exists() else self.path
+        try:
+            shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir(parents=True)
+            for file in folder.iterdir():
+                _flush(shutil.copyfile(file, staging / file.name))
+            staging.rename(final)
+            self.serve([*beside, version], serving)
+        except BaseException:
+            if version not in self.config().version_policy.specific.versions:
+                shutil.rmtree(staging, ignore_errors=True)
+                shutil.rmtree(created, ignore_errors=True)
+            raise
+        return version
+
+    def serve(self, versions: list[int], serving: Serving) -> None:
+        oldest = self.manifest(versions[0])
+        assert oldest, "check_beside admits only versions with a manifest"
+        before = self.config()
+        config = self.config() if before.backend == oldest.interface.backend else pb.ModelConfig()
+        configure(config, self.name, oldest.interface, versions, serving)
+        if config != before:
+            draft = self.path / f".{CONFIG}"
+            try:
+                draft.write_text(text_format.MessageToString(config, use_short_repeated_primitives=True), "utf-8")
+                _flush(draft)
+                draft.replace(self.path / CONFIG)
+            finally:
+                draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(repository: Path) -> Iterator[None]:
+    """Make builds take turns at changing a repository, without leaving a lock file in it."""
+    repository.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(repository, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _flush(file: Path) -> None:
+    with file.open("rb") as stream:
+        os.fsync(stream.fileno())
