@@ -1,15 +1,15 @@
 """Downloads, kept under the user's cache folder."""
 
 import shutil
-import subprocess
 from collections.abc import Callable
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import platformdirs
 from filelock import FileLock
 from uv import find_uv_bin
 
-from inferstream.errors import SetupError
+from inferstream.local.process import Process
 
 
 def cache_root() -> Path:
@@ -29,11 +29,8 @@ def cached(name: str, fill: Callable[[Path], object]) -> Path:
     return folder
 
 
-def uv(*arguments: str | Path, stdin: str = "") -> str:
+def uv(*arguments: str | Path) -> str:
     """Run uv, away from any project in the working directory, and return its output."""
-    result = subprocess.run(
-        [find_uv_bin(), *arguments], input=stdin, cwd=cache_root(), capture_output=True, text=True, check=False
-    )
-    if result.returncode:
-        raise SetupError(f"`uv {' '.join(map(str, arguments))}` failed: {result.stderr.strip()}")
-    return result.stdout
+    with NamedTemporaryFile() as log:
+        name = f"`uv {' '.join(map(str, arguments))}`"
+        return Process(name, [find_uv_bin(), *arguments], Path(log.name), directory=cache_root()).finish(timeout=3600)

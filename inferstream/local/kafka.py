@@ -62,8 +62,7 @@ class Node(Server):
         text = Template(text).safe_substitute(port=self.port, controller_port=self.controller_port)
         file.write_bytes(text.encode("ascii", "backslashreplace").replace(b"\\x", b"\\u00"))  # Java's escapes
         if not (self.directory / "data" / "meta.properties").exists():
-            tool = self._java(*_QUICK_START, "kafka.tools.StorageTool", "format", "-t", self._cluster_id, "-c", file)
-            tool.wait_until(lambda: not tool.running and tool.returncode == 0)
+            self._java(*_QUICK_START, "kafka.tools.StorageTool", "format", "-t", self._cluster_id, "-c", file).finish()
         return self._java(*(() if self._full_jit else _QUICK_START), "kafka.Kafka", file)
 
     def _java(self, *arguments: str | Path) -> Process:

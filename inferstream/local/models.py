@@ -5,9 +5,12 @@ import shutil
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from inferstream.errors import SetupError
 from inferstream.local.cache import cached, uv
+
+DEMO_DEPTH = 50
 
 _REVISIONS = {
     "microsoft/resnet-18": "65a5785d9156231087c481e0c7dd33a5ff6f7e3e",
@@ -74,6 +77,22 @@ def photographs() -> list[Path]:
 
     folder = cached("photographs", download)
     return [folder / name for name in PHOTOGRAPHS]
+
+
+def write_repository(repository: Path) -> dict[str, Any]:
+    """Add `resnet` and `minilm` to a repository for the local Triton, and return their `[models]` tables."""
+    from inferstream.engines import Profile, Recipe, build
+
+    resnet, minilm = resnet_onnx(DEMO_DEPTH), minilm_onnx()
+    build(resnet, repository, Recipe(max_batch=32), target="cpu")
+    tokens = Profile(shapes=dict.fromkeys(["input_ids", "attention_mask", "token_type_ids"], "1:256"))
+    build(minilm, repository, Recipe(max_batch=32, profiles=[tokens]), target="cpu")
+    preprocessing = json.loads(resnet.with_name("preprocessor_config.json").read_bytes())
+    image = {"resize": "crop", "mean": preprocessing["image_mean"], "std": preprocessing["image_std"]}
+    return {
+        "resnet": {"task": "classification", "labels": str(resnet.with_name("labels.txt")), "image": image},
+        "minilm": {"task": "embedding", "tokenizer": str(minilm.parent)},
+    }
 
 
 def _download(repository: str, folder: Path, *files: str) -> None:

@@ -1,6 +1,7 @@
 """Servers as child processes that never outlive this one."""
 
 import random
+import signal
 import socket
 import subprocess
 import time
@@ -32,6 +33,13 @@ def free_port() -> int:
     return next(filter(is_free, _unused_ports))
 
 
+def interrupt_on_signals() -> None:
+    """Raise KeyboardInterrupt on SIGTERM and on a closed terminal too, so that `with` blocks stop their servers."""
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, signal.default_int_handler)
+
+
 class Process:
     """A running command, in a process group of its own, with its output appended to `log`.
 
@@ -46,6 +54,7 @@ class Process:
         log: Path,
         *,
         environment: Mapping[str, str] | None = None,
+        directory: Path | None = None,
         leftovers: str = "",
     ) -> None:
         self.name = name
@@ -53,7 +62,13 @@ class Process:
         with log.open("ab") as output:
             self._log_start = output.tell()
             self._child = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment, start_new_session=True
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=environment,
+                cwd=directory,
+                start_new_session=True,
             )
         self.pid = self._child.pid
         self._guard = subprocess.Popen(
@@ -90,13 +105,18 @@ class Process:
         try:
             while not ready():
                 if not self.running and not ready():  # a job is ready by ending
-                    raise self.failure(f"exited with status {self.returncode} before it was ready")
+                    raise self.failure(f"exited with status {self.returncode}")
                 if time.monotonic() > deadline:
                     raise self.failure(f"was not ready after {timeout:g} s")
                 time.sleep(0.05)
         except BaseException:
             self.kill()
             raise
+
+    def finish(self, timeout: float = 120) -> str:
+        """Wait for a job to succeed, and return its output."""
+        self.wait_until(lambda: not self.running and self.returncode == 0, timeout)
+        return self.output()
 
     def stop(self, grace: float = 30) -> None:
         """Send SIGTERM, and kill what is left after the process ends or `grace` seconds pass."""

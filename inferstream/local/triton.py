@@ -3,20 +3,24 @@
 import hashlib
 import json
 import os
-import platform
 import shutil
 import subprocess
 import sys
 import uuid
+import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Self
+from tempfile import mkdtemp
+from typing import Any, Self
+
+from tritonclient.grpc import InferenceServerClient
 
 from inferstream.errors import SetupError
+from inferstream.local import check_machine
 from inferstream.local.cache import cached, uv
 from inferstream.local.process import HOST, Process, Server, free_port
 
+VERSION = "2.51"
 _WHEEL = "nvidia-pytriton==0.7.0 --hash=sha256:21f063ff93bb426d0c06b7a55e7eb9efcfe62c0dddd9a908e9877e18710128df"
 # Under NumPy 2 this server returns empty outputs and no error. NumPy 1 has wheels up to Python 3.12.
 _PACKAGES = ("numpy<2", "onnxruntime")
@@ -27,30 +31,22 @@ print(sysconfig.get_config_var("LIBDIR"), "libpython%d.%d.so.1.0" % sys.version_
 """
 
 
-def check_platform() -> None:
-    libc, version = platform.libc_ver()
-    if platform.machine() != "x86_64" or libc != "glibc" or [int(part) for part in version.split(".")] < [2, 35]:
-        raise SetupError(
-            "without Docker, Triton runs only on Linux x86-64 with glibc 2.35 or newer; "
-            "on this machine use the project's docker-compose.yml, as docs/local.md describes"
-        )
-
-
 def install() -> Path:
     """The folder of the unpacked wheel, downloaded on first use. Its dependencies are not needed."""
-    check_platform()
+    check_machine()
 
     def download(folder: Path) -> None:
+        (folder / "requirements.txt").write_text(_WHEEL)
         options = ["--no-deps", "--require-hashes", "--python", sys.executable]
-        uv("pip", "install", *options, "--target", folder, "-r", "-", stdin=_WHEEL)
+        uv("pip", "install", *options, "--target", folder, "-r", folder / "requirements.txt")
         (folder / "pytriton/tritonserver/bin/tritonserver").chmod(0o755)
 
-    return cached("triton-2.51", download)
+    return cached(f"triton-{VERSION}", download)
 
 
 def install_environment(packages: Sequence[str] = ()) -> Path:
     """The virtual environment that models run in, with NumPy 1, onnxruntime and `packages`."""
-    check_platform()
+    check_machine()
     requirements = sorted({*_PACKAGES, *packages})
 
     def create(folder: Path) -> None:
@@ -66,7 +62,7 @@ def install_environment(packages: Sequence[str] = ()) -> Path:
         Path(stub).chmod(0o755)
 
     digest = hashlib.sha256(" ".join(requirements).encode()).hexdigest()[:12]
-    return cached(f"triton-2.51-python-{digest}", create)
+    return cached(f"triton-{VERSION}-python-{digest}", create)
 
 
 def _find_python() -> tuple[str, Path]:
@@ -82,7 +78,7 @@ def _pythons() -> Iterator[str]:
     if sys.version_info < (3, 13):
         yield str(Path(sys.executable).resolve())
     installed = uv("python", "list", _PYTHONS, "--only-installed", "--output-format=json")
-    yield from (python["path"] for python in json.loads(installed))
+    yield from (python["path"] for python in json.loads(installed.splitlines()[-1]))  # after any warnings
     try:
         folder = cached("python-3.12", lambda into: uv("python", "install", "3.12", "--no-bin", "--install-dir", into))
     except SetupError as error:
@@ -116,8 +112,31 @@ class Triton(Server):
         self.url = f"{HOST}:{self.port}"
         self.arguments = arguments
         self.packages = packages
-        self._scratch = TemporaryDirectory(prefix="inferstream-triton-")
-        self.log = log or Path(self._scratch.name, "triton.log")
+        if log is None:
+            log = Path(mkdtemp(prefix="inferstream-triton-"), "triton.log")
+            weakref.finalize(self, shutil.rmtree, log.parent, ignore_errors=True)
+        self.log = log
+
+    def client(self) -> InferenceServerClient:
+        """A connection of its own, which neither a proxy nor the failures of an earlier one can affect."""
+        options = {"enable_http_proxy": 0, "use_local_subchannel_pool": 1, "max_receive_message_length": -1}
+        return InferenceServerClient(self.url, channel_args=[(f"grpc.{name}", n) for name, n in options.items()])
+
+    def models(self) -> tuple[set[str], dict[str, str]]:
+        """The names of the loaded models, and of the others with the reason for each."""
+        with self.client() as client:
+            index = client.get_model_repository_index().models
+        loaded = {model.name for model in index if model.state == "READY"}
+        return loaded, {model.name: self._why_not(model) for model in index if model.name not in loaded}
+
+    def _why_not(self, model: Any) -> str:
+        if any((self.repository / model.name).glob("*/model.plan")):
+            return "a TensorRT plan needs a GPU; build the model for this Triton with `inferstream engine build --cpu`"
+        # A model whose configuration is unreadable has no reason in the index.
+        assert self.process
+        logged = (line for line in self.process.output().splitlines() if line[:1] == "E" and f"'{model.name}'" in line)
+        reason: str = model.reason or next(logged, "it has no numbered version folder").split("] ", 1)[-1]
+        return reason.splitlines()[0]
 
     def _spawn(self) -> Process:
         wheel, models = install(), install_environment(self.packages)
