@@ -4,8 +4,11 @@ Triton runs this file in an environment of its own, so it imports nothing from i
 """
 
 import json
+import os
 from pathlib import Path
 from typing import Any
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime otherwise reports to Microsoft once imported
 
 import numpy as np
 import onnxruntime
