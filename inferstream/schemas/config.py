@@ -68,8 +68,8 @@ class WebConfig(Struct, frozen=True, kw_only=True):
 
     host: str = "127.0.0.1"
     """The address to listen on."""
-    port: Annotated[int, Meta(ge=0, le=65535)] = 6066
-    """The port to listen on; 0 takes any free one."""
+    port: Annotated[int, Meta(ge=0, le=65535)] | None = None
+    """The port to listen on. By default 6066, or any free one if that is taken; the log says which."""
 
 
 class Config(Struct, frozen=True, kw_only=True):

@@ -12,6 +12,18 @@ JOB_OVERHEAD = 800
 """The bytes that a job and the objects it holds take, beside those of its record."""
 
 
+class Record(Protocol):
+    """A record of the log, as confluent-kafka gives it."""
+
+    def topic(self) -> Any: ...
+    def partition(self) -> Any: ...
+    def offset(self) -> Any: ...
+    def timestamp(self) -> tuple[int, int]: ...
+    def key(self) -> bytes | None: ...
+    def value(self) -> bytes | None: ...
+    def headers(self) -> Any: ...
+
+
 class Sink(Protocol):
     """Where the pipeline leaves what it has done. Both methods are called from its threads and must not block."""
 
@@ -34,7 +46,7 @@ class Job(Struct, gc=False, eq=False):
     model: str
     """The configured model that serves it, or "" if it failed before one was known."""
     record: Any = None
-    """What it was read from."""
+    """The `Record` that it was read from, if any."""
     key: bytes | None = None
     headers: Headers | None = None
     """The headers of its reply."""
@@ -51,11 +63,9 @@ class Job(Struct, gc=False, eq=False):
     """What it refers to by hash or URL; None stands for content that is yet to be fetched."""
     strikes: int = 0
     """How often Triton went down while it was being run."""
-
-    # Set by the source that submits it.
     sink: Any = None
-    offset: int = -1
+
+    # Set by the ledger.
     track: Any = None
-    """Its place in the ledger."""
     is_held: bool = False
     """Whether it is finished and waits in the ledger for an earlier request."""

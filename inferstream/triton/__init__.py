@@ -1,0 +1,1 @@
+"""The gRPC client of Triton: calls, signatures, shared memory and model control."""
