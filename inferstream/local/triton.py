@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import Any, Self
+from typing import Self
 
 from tritonclient.grpc import InferenceServerClient
 
@@ -127,16 +128,20 @@ class Triton(Server):
         with self.client() as client:
             index = client.get_model_repository_index().models
         loaded = {model.name for model in index if model.state == "READY"}
-        return loaded, {model.name: self._why_not(model) for model in index if model.name not in loaded}
+        reasons = {model.name: model.reason for model in index}
+        others = sorted({folder.name for folder in self.repository.glob("[!.]*/")} - loaded)
+        return loaded, {name: self._why_not(name, reasons.get(name)) for name in others}
 
-    def _why_not(self, model: Any) -> str:
-        if any((self.repository / model.name).glob("*/model.plan")):
-            return "a TensorRT plan needs a GPU; build the model for this Triton with `inferstream engine build --cpu`"
-        # A model whose configuration is unreadable has no reason in the index.
+    def _why_not(self, name: str, reason: str | None) -> str:
+        files = {file.name for file in (self.repository / name).glob("[0-9]*/*")}
+        if not files:
+            return "it has no version, such as a folder 1 that holds the model"
+        if files & {"model.plan", "model.onnx"} and "model.py" not in files:
+            return "this Triton has only the Python backend; write the model with `inferstream engine build --cpu`"
+        # The index gives no reason for a model whose configuration is unreadable.
         assert self.process
-        logged = (line for line in self.process.output().splitlines() if line[:1] == "E" and f"'{model.name}'" in line)
-        reason: str = model.reason or next(logged, "it has no numbered version folder").split("] ", 1)[-1]
-        return reason.splitlines()[0]
+        logged = re.search(rf"^E.*?\] (.*'{re.escape(name)}'.*)", self.process.output(), re.MULTILINE)
+        return (reason or (logged[1] if logged else "it gives no reason")).splitlines()[0]
 
     def _spawn(self) -> Process:
         wheel, models = install(), install_environment(self.packages)
