@@ -1,7 +1,17 @@
-"""One codec for each task: inputs to tensors, and tensors to results."""
+"""One codec for each task: inputs to tensors, and tensors to results.
+
+A task's module is imported when a model needs it, so that a worker loads OpenCV and tokenizers only to use them.
+"""
+
+import runpy
+import sys
+from functools import cache
+from importlib.metadata import entry_points
+from inspect import isabstract
+from pathlib import Path
+from pkgutil import resolve_name
 
 from inferstream.codecs.base import Codec, Misfit, Sample
-from inferstream.codecs.tensor import TensorCodec
 from inferstream.errors import SetupError
 from inferstream.schemas.config import Limits
 from inferstream.schemas.model_config import ModelConfig
@@ -10,14 +20,89 @@ from inferstream.schemas.signature import Signature
 
 __all__ = ["Codec", "Misfit", "Sample", "check_config", "make_codec"]
 
-_TASKS = {"tensor": TensorCodec}
+_YOLO = ("yolo", "yolov5", "yolov8", "yolo_end_to_end")
+
+# The codec for each task and head.
+_CODECS: dict[str, dict[str | None, str]] = {
+    "tensor": {None: "tensor:TensorCodec"},
+    "classification": {None: "classification:Classifier"},
+    "embedding": {None: "embedding:Embedder"},
+    "detection": {
+        None: "ensembles:DetectionEnsemble",
+        **dict.fromkeys(_YOLO, "yolo:YoloDetector"),
+        "efficient_nms": "detectors:EfficientNms",
+        "detr": "detectors:Detr",
+    },
+    "keypoint": {None: "ensembles:KeypointEnsemble", **dict.fromkeys(_YOLO, "yolo:YoloPoser")},
+    "ocr": {None: "ensembles:OcrEnsemble", "ctc": "ctc:LineReader"},
+    "instance_segmentation": {None: "ensembles:InstanceEnsemble", **dict.fromkeys(_YOLO, "yolo:YoloSegmenter")},
+    "semantic_segmentation": {None: "ensembles:SemanticEnsemble", "logits": "semantic:PixelClassifier"},
+    "text_generation": {None: "generation:TextGenerator"},
+    "text_to_image": {None: "generation:ImageGenerator"},
+}
+
+# The keys that only some tasks read.
+_TEXT = {"tokenizer", "max_tokens"}
+_KEYS = {
+    "tensor": set(),
+    "classification": {"tensors", "image", "labels", "activation", *_TEXT},
+    "embedding": {"tensors", "image", "pooling", "normalize", *_TEXT},
+    "detection": {"tensors", "image", "labels", "activation"},
+    "keypoint": {"tensors", "image", "labels", "keypoint_values"},
+    "ocr": {"tensors", "image", "labels", "activation", "blank", "append_space"},
+    "instance_segmentation": {"tensors", "image", "labels"},
+    "semantic_segmentation": {"tensors", "image", "labels"},
+    "text_generation": {"tensors", "cumulative"},
+    "text_to_image": {"tensors"},
+}
 
 
 def check_config(config: ModelConfig) -> None:
     """Raises `SetupError` for whatever is wrong with `config` that shows without the model's signature."""
-    if config.task not in _TASKS:
-        raise SetupError(f"task: {unknown('task', config.task, _TASKS)}")
+    _find(config).check(config)
 
 
 def make_codec(config: ModelConfig, model: Signature, limits: Limits) -> Codec:
-    return _TASKS[config.task](config, model, limits)
+    """Raises `Misfit`, or another `SetupError`, if the configured codec cannot serve `model`."""
+    codec = _find(config)
+    try:
+        return codec(config, model, limits)
+    except Misfit as error:
+        raise Misfit(f"{error}; the model is {model}") from None
+
+
+def _find(config: ModelConfig) -> type[Codec]:
+    if config.codec:
+        return _import_own(config.codec)
+    if config.task not in _CODECS:
+        raise SetupError(f"task: {unknown('task', config.task, _CODECS)}")
+    heads = _CODECS[config.task]
+    if config.head not in heads:
+        raise SetupError(f"head: {unknown(f'{config.task} head', config.head, filter(None, heads))}")
+    defaults = ModelConfig()
+    for key in sorted({"options"}.union(*_KEYS.values()) - _KEYS[config.task]):
+        if getattr(config, key) != getattr(defaults, key):
+            raise SetupError(f"{key}: the task {config.task!r} has no use for it; remove it, or set another `task`")
+    codec: type[Codec] = resolve_name(f"{__name__}.{heads[config.head]}")
+    return codec
+
+
+@cache
+def _import_own(name: str) -> type[Codec]:
+    module, _, attribute = name.rpartition(":")
+    installed = entry_points(group="inferstream.codecs")
+    if not module and name not in installed.names:
+        raise SetupError(f"codec: expected module:Class, or an entry point: {unknown('codec', name, installed.names)}")
+    try:
+        if not module:
+            codec = installed[name].load()
+        elif module.endswith(".py"):
+            codec = runpy.run_path(module)[attribute]
+        else:
+            sys.path.append(str(Path.cwd()))  # An installed command, unlike `python -m`, does not look there.
+            codec = resolve_name(name)
+    except Exception as error:
+        raise SetupError(f"codec: cannot load {name}: {type(error).__name__}: {error}") from error
+    if not (isinstance(codec, type) and issubclass(codec, Codec)) or isabstract(codec):
+        raise SetupError(f"codec: {name} must be a subclass of inferstream.codecs.Codec with `encode` and `decode`")
+    return codec

@@ -74,6 +74,8 @@ class Codec(ABC):
     """Batches under way at once: one being prepared, one running and one being decoded."""
     class_counts: Mapping[str, int] = {}
     """The outputs to ask Triton's classification extension for, with the number of classes."""
+    copies_outputs: bool = True
+    """Whether `decode` gets copies. If not it gets views, which it must neither change nor return."""
 
     def __init__(self, config: ModelConfig, model: Signature, limits: Limits) -> None:
         """Raises `Misfit` for a model that it cannot serve, and `SetupError` for a wrong configuration."""
@@ -85,10 +87,19 @@ class Codec(ABC):
         self.request_bytes = sum(s.fixed_elements * DTYPES[s.datatype].itemsize for s in model.inputs + model.outputs)
         """The memory that one request needs while it is worked on, beside what grows with its record."""
         self._read_input = decoders(self.Input)
+        self._default_params = self._read_defaults(config)
+
+    @classmethod
+    def check(cls, config: ModelConfig) -> None:
+        """Raises `SetupError`, beginning with the key, for a mistake that shows without the model."""
+        cls._read_defaults(config)
+
+    @classmethod
+    def _read_defaults(cls, config: ModelConfig) -> Any:
         try:
-            self._default_params = msgspec.convert(config.params, self.Params)
+            return msgspec.convert(config.params, cls.Params)
         except msgspec.ValidationError as error:
-            raise SetupError(f"params: {explain(error, 'parameter', self.Params)}") from error
+            raise SetupError(f"params: {explain(error, 'parameter', cls.Params)}") from error
 
     @abstractmethod
     def encode(self, input: Any, params: Any, load: Load) -> Sample:
@@ -107,6 +118,10 @@ class Codec(ABC):
         if first is None or second is not None:
             raise ValueError("this task needs exactly one response from a decoupled model")
         return self.decode(first, context)
+
+    def is_repeatable(self, job: Job) -> bool:
+        """Whether the same request would get the same result again, so that it may be cached."""
+        return True
 
     def group(self, samples: list[Sample]) -> Iterable[list[int]]:
         """Says, by index, which samples may share a call: those with equal shapes, up to the batch limit."""
@@ -155,7 +170,9 @@ class Codec(ABC):
             rows = start if sample.rows is None else slice(start, start + sample.rows)
             start += sample.rows or 1
             try:
-                own = {name: (out[rows, ...] if self.model.max_batch else out).copy() for name, out in outputs.items()}
+                own = {name: out[rows, ...] for name, out in outputs.items()} if self.model.max_batch else outputs
+                if self.copies_outputs:
+                    own = {name: out.copy() for name, out in own.items()}
                 job.outcome = self.decode(own, sample.context)
             except Exception as error:
                 job.outcome = blame(error, "invalid_output")

@@ -1,0 +1,96 @@
+"""The `classification` task, for images and texts."""
+
+from typing import Any
+
+import numpy as np
+
+from inferstream.codecs.base import Batch, Misfit, Tensors, blame
+from inferstream.codecs.binding import Role
+from inferstream.codecs.feed import NOT_FINITE, FedCodec
+from inferstream.codecs.model_files import Labels
+from inferstream.codecs.scores import probabilities
+from inferstream.schemas.config import Limits
+from inferstream.schemas.inputs import ClassificationParams
+from inferstream.schemas.model_config import ModelConfig
+from inferstream.schemas.outputs import Category, Classification
+from inferstream.schemas.signature import Signature
+from inferstream.schemas.tensor import Array
+
+_ALL_CLASSES = 1_000_000  # Triton returns no more than there are.
+
+
+class Classifier(FedCodec):
+    Params = ClassificationParams
+    roles = {"scores": Role("number", names=("logits",))}
+    takes_text = True
+
+    def __init__(self, config: ModelConfig, model: Signature, limits: Limits) -> None:
+        super().__init__(config, model, limits)
+        self._spec = spec = self.outputs["scores"]
+        if sum(dim != 1 for dim in spec.dims) > 1:
+            raise Misfit("task: classification needs an output [classes]")
+        classes = -1 if -1 in spec.dims else spec.fixed_elements
+        self._labels = Labels(config)
+        self._labels.check_count(classes)
+        self._activation = config.activation or ("sigmoid" if self._labels.is_multi_label else None)
+        if not self._activation and (classes == 1 or "INT" in spec.datatype):
+            raise Misfit('activation: set "sigmoid" or "softmax" if the model gives logits, and otherwise "none"')
+        # An ensemble does not show the label files of the models within it.
+        may_have_labels = spec.has_labels or model.inputs[0].datatype == "BYTES"
+        if may_have_labels and not config.labels and spec.datatype not in ("FP16", "BF16", "BOOL"):
+            self.class_counts = {spec.name: _ALL_CLASSES}  # Softmax needs them all.
+            self.request_bytes += 200 * spec.fixed_elements
+            if not model.max_batch:  # Triton's list then has no batch axis, even if the output has.
+                self.model = model
+
+    def decode(self, outputs: Tensors, context: Any) -> Classification:
+        scores, labels = outputs[self._spec.name].ravel(), self._labels
+        if scores.dtype == object:
+            # Triton's classification extension gives score:index[:label], and a label may hold colons.
+            entries = [entry.split(b":", 2) for entry in scores.tolist()]
+            scores = np.array([float(entry[0]) for entry in entries])
+            labels = Labels(ModelConfig(labels=[(entry[-1] or entry[1]).decode(errors="replace") for entry in entries]))
+        (ranking,) = self._rank(scores[None], context[1].top_k)
+        return self._result(ranking, labels, *context)
+
+    def finish(self, batch: Batch, outputs: Tensors) -> None:
+        scores = outputs[self._spec.name]
+        count = max(sample.context[1].top_k for sample in batch.samples)
+        if scores.dtype == object or not scores.size or count > 16:
+            return super().finish(batch, outputs)
+        rankings = self._rank(scores.reshape(len(batch.jobs), -1), count)
+        for job, sample, ranking in zip(batch.jobs, batch.samples, rankings, strict=True):
+            try:
+                job.outcome = self._result(ranking, self._labels, *sample.context)
+            except ValueError as error:
+                job.outcome = blame(error, "invalid_output")
+        return None
+
+    def _rank(self, scores: Array, count: int) -> list[tuple[list[int], list[float]] | str]:
+        """For each row its best classes, the first of equals first, and their probabilities; or what is wrong."""
+        classes = scores.shape[1]
+        if not classes or len(self._labels.names) not in (0, classes):
+            return [f"the model gave {classes} scores, and there are {len(self._labels.names)} labels"] * len(scores)
+        chances = probabilities(scores, self._activation, self._spec.datatype)
+        # Sigmoid rounds large scores to the same probability, so the order is that of the scores.
+        rows, keys = np.arange(len(scores)), scores.astype(np.float32)
+        if count > 16:
+            best = np.argsort(-keys, kind="stable")[:, :count]
+        else:
+            best = np.empty((len(scores), min(count, classes)), np.intp)
+            keys = np.maximum(keys, np.finfo(np.float32).min)
+            for place in best.T:
+                place[:] = keys.argmax(1)
+                keys[rows, place] = -np.inf
+        ranked = zip(best.tolist(), chances[rows[:, None], best].tolist(), strict=True)
+        return [row if ok else NOT_FINITE for row, ok in zip(ranked, np.isfinite(chances).all(1), strict=True)]
+
+    def _result(
+        self, ranking: tuple[list[int], list[float]] | str, labels: Labels, note: Any, params: ClassificationParams
+    ) -> Classification:
+        if isinstance(ranking, str):
+            raise ValueError(ranking)
+        top = [
+            Category(labels[index], score) for index, score in zip(ranking[0][: params.top_k], ranking[1], strict=False)
+        ]
+        return Classification(top[0].category, top[0].score, top, getattr(note, "truncated", False))

@@ -1,0 +1,85 @@
+"""The `embedding` task, for texts and images."""
+
+from typing import Any
+
+import numpy as np
+
+from inferstream.codecs.base import Batch, Misfit, Tensors, blame
+from inferstream.codecs.binding import Role
+from inferstream.codecs.feed import NOT_FINITE, FedCodec, finite
+from inferstream.schemas.config import Limits
+from inferstream.schemas.model_config import ModelConfig
+from inferstream.schemas.outputs import Embedding
+from inferstream.schemas.signature import Signature
+from inferstream.schemas.tensor import Array, Tensor, write_tensor
+
+_POOLED = ("sentence_embedding", "text_embeds", "image_embeds")
+
+
+class Embedder(FedCodec):
+    roles = {"embedding": Role("float", names=(*_POOLED, "pooler_output", "last_hidden_state"))}
+    takes_text = True
+
+    def __init__(self, config: ModelConfig, model: Signature, limits: Limits) -> None:
+        if config.tokenizer or config.pooling:  # BERT's `pooler_output` is not what sentence models pool.
+            self.roles = {"embedding": Role("float", names=(*_POOLED, "last_hidden_state", "token_embeddings"))}
+        super().__init__(config, model, limits)
+        settings = getattr(self.feed, "settings", config)
+        self._name, dims = self.outputs["embedding"].name, self.outputs["embedding"].dims
+        self._normalize, self._pooling = settings.normalize, None
+        if sum(dim != 1 for dim in dims) <= 1:
+            return
+        if len(dims) != 2:
+            raise Misfit("task: embedding needs an output [size] or [tokens, size]")
+        self._pooling = settings.pooling
+        if not self._pooling:
+            raise Misfit('pooling: the model gives a vector for each token; set "mean", "cls", "max" or "last"')
+        if steps := set(getattr(settings, "modules", ())) - {"Transformer", "Pooling", "Normalize"}:
+            raise Misfit(f"tokenizer: its modules.json has a {min(steps)} step; export the model with all its steps")
+
+    def decode(self, outputs: Tensors, context: Any) -> Embedding:
+        vector = finite(self._vectors(outputs[self._name][None], [context[0]])[0])
+        return Embedding(vector, getattr(context[0], "truncated", False))  # type: ignore[arg-type]
+
+    def finish(self, batch: Batch, outputs: Tensors) -> None:
+        output, notes = outputs[self._name], [sample.context[0] for sample in batch.samples]
+        try:
+            vectors = self._vectors(output if self.model.max_batch else output[None], notes)
+        except (ValueError, IndexError):
+            return super().finish(batch, outputs)
+        shape, is_finite = vectors.shape[1:], np.isfinite(vectors).all(1).tolist()
+        packed = vectors.view(f"V{vectors[0].nbytes}").ravel().tolist()
+        for row, (job, note) in enumerate(zip(batch.jobs, notes, strict=True)):
+            if is_finite[row]:
+                tensor = write_tensor(vectors[row], True) if job.is_json else Tensor("FP32", shape, packed[row])
+                job.outcome = Embedding(tensor, getattr(note, "truncated", False))
+            else:
+                job.outcome = blame(ValueError(NOT_FINITE), "invalid_output")
+        return None
+
+    @np.errstate(all="ignore")
+    def _vectors(self, output: Array, notes: list[Any]) -> Array:
+        if not output.size:
+            raise ValueError("the model's output is empty")
+        vectors = self._pool(output, notes) if self._pooling else output.reshape(len(output), -1).astype(np.float32)
+        if self._normalize:
+            vectors /= np.maximum(np.sqrt(np.einsum("ij,ij->i", vectors, vectors)), 1e-12)[:, None]
+        return vectors
+
+    def _pool(self, tokens: Array, notes: list[Any]) -> Array:
+        """Padding is never read, so it cannot matter what the model makes of it."""
+        lengths = [len(note.ids) if hasattr(note, "ids") else tokens.shape[1] for note in notes]
+        if max(lengths) > tokens.shape[1]:
+            raise ValueError(f"the model gave {tokens.shape[1]} vectors for {max(lengths)} tokens")
+        vectors = np.empty((len(tokens), tokens.shape[2]), np.float32)
+        # Texts come sorted by length, so runs of equal length are few.
+        starts = [row for row, length in enumerate(lengths) if not row or length != lengths[row - 1]]
+        for start, stop in zip(starts, [*starts[1:], len(lengths)], strict=True):
+            run, out = tokens[start:stop, : lengths[start]], vectors[start:stop]
+            if self._pooling == "mean":
+                np.add.reduce(run.astype(np.float32, copy=False), 1, out=out)
+            else:
+                out[...] = run.max(1) if self._pooling == "max" else run[:, 0 if self._pooling == "cls" else -1]
+        if self._pooling == "mean":
+            vectors /= np.array(lengths, np.float32)[:, None]
+        return vectors

@@ -1,0 +1,161 @@
+"""Texts for a model that takes token ids."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import tokenizers
+from msgspec import Struct
+
+from inferstream.codecs.base import Allocate, Load, Misfit, Sample, Tensors
+from inferstream.codecs.binding import Role, bind_inputs
+from inferstream.codecs.feed import Feed, check_length
+from inferstream.codecs.model_files import ModelFiles
+from inferstream.errors import SetupError
+from inferstream.schemas.config import Limits
+from inferstream.schemas.inputs import TextInput
+from inferstream.schemas.model_config import ModelConfig
+from inferstream.schemas.signature import Signature
+from inferstream.schemas.tensor import DTYPES
+
+TOKEN_ROLES = {
+    "input_ids": Role("integer", ("tokens",), ("input_ids",)),
+    "attention_mask": Role("number", ("tokens",), ("attention_mask", "input_mask"), optional=True),
+    "token_type_ids": Role("integer", ("tokens",), ("token_type_ids", "segment_ids"), optional=True),
+    "position_ids": Role("integer", ("tokens",), ("position_ids",), optional=True),
+}
+_POOLINGS = {"mean_tokens": "mean", "cls_token": "cls", "max_tokens": "max", "lasttoken": "last"}
+_CALL_TOKENS = 512  # The padding that costs about as much as one more call.
+
+
+class TextSettings:
+    """The tokenizer, and what the configuration or else the model's own files say about using it.
+
+    The length in `tokenizer.json` is ignored, since it is often not the one that the model was trained with.
+    """
+
+    def __init__(self, config: ModelConfig) -> None:
+        files = ModelFiles("tokenizer", config.tokenizer or "", "tokenizer.json")
+        try:
+            tokenizer = tokenizers.Tokenizer.from_str(files.text(files.main))
+            self.pad_id = tokenizer.padding.pad_id if tokenizer.padding else 0
+            tokenizer.padding = tokenizer.truncation = None
+            self.tokenizer = tokenizer.compile()
+        except ValueError as error:
+            raise SetupError(f"tokenizer: cannot read {files.main}: {error}") from error
+        usage, sentences = files.json("tokenizer_config.json"), files.json("sentence_bert_config.json")
+        if pad := usage.get("pad_token"):
+            self.pad_id = self.tokenizer.token_to_id(pad["content"] if isinstance(pad, dict) else pad) or 0
+        self.lower_case = bool(sentences.get("do_lower_case"))
+
+        listed = files.json("modules.json", list[dict[str, Any]])
+        self.modules = {module.get("type", "").rpartition(".")[2]: module.get("path") for module in listed}
+        """The steps of a sentence-transformers model."""
+        self.normalize = config.normalize if config.normalize is not None or not listed else "Normalize" in self.modules
+        self.pooling: str | None = config.pooling
+        if not self.pooling and "Pooling" in self.modules:
+            self.pooling = _pooling(files.json(f"{self.modules['Pooling']}/config.json"))
+        self.max_tokens: int | None = config.max_tokens or sentences.get("max_seq_length")
+        if not self.max_tokens and (listed or config.task != "embedding"):
+            # A tokenizer that knows no limit writes 10**30.
+            stated = usage.get("model_max_length"), files.json("config.json").get("max_position_embeddings")
+            self.max_tokens = min((limit for limit in stated if limit and limit < 10**9), default=None)
+
+        needed = ("max_tokens", "normalize") if config.task == "embedding" else ("max_tokens",)
+        if missing := [key for key in needed if getattr(self, key) is None]:
+            raise SetupError(
+                f"{missing[0]}: the files of {config.tokenizer} do not say; set it, "
+                "or let `tokenizer` name the model's whole folder, with any sentence-transformers files"
+            )
+
+
+def _pooling(settings: dict[str, Any]) -> str | None:
+    chosen = [key.removeprefix("pooling_mode_") for key, value in settings.items() if value and "pooling_mode_" in key]
+    mode = str(settings.get("pooling_mode") or "+".join(chosen))
+    return mode if mode in _POOLINGS.values() else _POOLINGS.get(mode)
+
+
+class Tokens(Struct, gc=False):
+    ids: list[int]
+    types: list[int] | None
+    """None for a single text."""
+    truncated: bool
+
+
+class TokenFeed(Feed):
+    """Texts of different lengths share a call only where an attention mask hides the padding."""
+
+    Input = TextInput
+    batches_seen = 8
+
+    def __init__(self, config: ModelConfig, model: Signature, limits: Limits) -> None:
+        self.model = model.with_batch_axis() if all(len(spec.dims) == 2 for spec in model.inputs) else model
+        self.settings, self._limits = TextSettings(config), limits
+        self._inputs = bind_inputs(config, self.model.inputs, TOKEN_ROLES)
+        ids = self._inputs["input_ids"]
+        self._ranges = sorted((p[ids.name].min[0], p[ids.name].max[0]) for p in self.model.profiles if ids.name in p)
+        """The lengths that the engine takes."""
+        if ids.is_fixed:
+            self._ranges = [(ids.dims[0], ids.dims[0])]
+        self._limit = self.settings.max_tokens or 0
+        if self._ranges:
+            self._limit = min(self._limit, max(high for _, high in self._ranges))
+        self._encode = self.settings.tokenizer.encode
+        if self._limit <= len(self._encode("")):
+            raise Misfit(f"max_tokens: {self._limit} leaves no room beside the special tokens")
+        self._cut, self._cut_later = tokenizers.Truncation(self._limit), tokenizers.Truncation(self._limit + 1)
+        self.extent = self._limit
+        self.request_bytes = self._limit * (40 + 8 * len(self._inputs))
+
+    def encode(self, input: TextInput, load: Load) -> Sample:
+        texts = [input.text] if input.text_pair is None else [input.text, input.text_pair]
+        for text in texts:
+            check_length(text, self._limits)
+        if self.settings.modules:  # As sentence-transformers does.
+            texts = [text.strip().lower() if self.settings.lower_case else text.strip() for text in texts]
+        given = texts[0] if input.text_pair is None else texts
+        encoding = self._encode(given, truncation=self._cut_later)
+        if truncated := len(encoding) > self._limit:
+            encoding = self._encode(given, truncation=self._cut)
+        if not len(encoding):
+            raise ValueError("input: the text is empty")
+        return Sample({}, Tokens(encoding.ids, None if input.text_pair is None else encoding.type_ids, truncated))
+
+    def group(self, samples: list[Sample], rows: int) -> Iterator[list[int]]:
+        lengths = [len(sample.context[0].ids) for sample in samples]
+        if self._ranges:
+            lengths = list(map(self._padded, lengths))
+        allowance = _CALL_TOKENS if "attention_mask" in self._inputs else 0
+        group: list[int] = []
+        longest = 0
+        for index in sorted(range(len(samples)), key=lengths.__getitem__):
+            if len(group) == rows or (lengths[index] - longest) * len(group) > allowance:
+                yield group
+                group = []
+            group.append(index)
+            longest = lengths[index]
+        if group:
+            yield group
+
+    def stack(self, samples: list[Sample], allocate: Allocate) -> Tensors:
+        texts: list[Tokens] = [sample.context[0] for sample in samples]
+        lengths = [len(text.ids) for text in texts]
+        positions = np.arange(self._padded(max(lengths)))
+        mask = positions < np.array(lengths)[:, None]
+        inputs = {role: np.zeros(mask.shape, DTYPES[spec.datatype]) for role, spec in self._inputs.items()}
+        inputs["input_ids"][...] = self.settings.pad_id
+        inputs["input_ids"][mask] = np.fromiter(chain.from_iterable([t.ids for t in texts]), np.int64, sum(lengths))
+        if "attention_mask" in inputs:
+            inputs["attention_mask"][...] = mask
+        if "position_ids" in inputs:
+            inputs["position_ids"][...] = positions
+        if "token_type_ids" in inputs:
+            for row, text in enumerate(texts):
+                if text.types:
+                    inputs["token_type_ids"][row, : len(text.types)] = text.types
+        return {self._inputs[role].name: tensor for role, tensor in inputs.items()}
+
+    def _padded(self, length: int) -> int:
+        """The shortest length that the engine takes for a text of `length` tokens."""
+        return next((max(low, length) for low, high in self._ranges if length <= high), length)
