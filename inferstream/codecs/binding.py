@@ -29,6 +29,8 @@ class Role(Struct, frozen=True):
     names: tuple[str, ...] = ()
     """What such a tensor is usually called, in order of preference."""
     optional: bool = False
+    has_position: bool = True
+    """Whether it counts when tensors are bound by position."""
 
     def fits(self, spec: TensorSpec) -> bool:
         if not spec.datatype.startswith(_DATATYPES[self.kind]):
@@ -67,7 +69,7 @@ def bind(
         if role not in bound and (usual := [name for name in wanted.names if name in free and wanted.fits(free[name])]):
             bound[role] = free.pop(usual[0])
     for role, wanted in roles.items():
-        if role in bound or (wanted.optional and not by_position):
+        if role in bound or (wanted.optional and not (by_position and wanted.has_position)):
             continue
         fitting = [spec.name for spec in free.values() if wanted.fits(spec)]
         if len(fitting) > 1 and not by_position:

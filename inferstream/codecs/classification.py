@@ -83,7 +83,7 @@ class Classifier(FedCodec):
                 place[:] = keys.argmax(1)
                 keys[rows, place] = -np.inf
         ranked = zip(best.tolist(), chances[rows[:, None], best].tolist(), strict=True)
-        return [row if ok else NOT_FINITE for row, ok in zip(ranked, np.isfinite(chances).all(1), strict=True)]
+        return [row if ok else NOT_FINITE for row, ok in zip(ranked, np.isfinite(chances.sum(1)), strict=True)]
 
     def _result(
         self, ranking: tuple[list[int], list[float]] | str, labels: Labels, note: Any, params: ClassificationParams

@@ -47,7 +47,7 @@ class Embedder(FedCodec):
             vectors = self._vectors(output if self.model.max_batch else output[None], notes)
         except (ValueError, IndexError):
             return super().finish(batch, outputs)
-        shape, is_finite = vectors.shape[1:], np.isfinite(vectors).all(1).tolist()
+        shape, is_finite = vectors.shape[1:], np.isfinite(vectors.sum(1)).tolist()
         packed = vectors.view(f"V{vectors[0].nbytes}").ravel().tolist()
         for row, (job, note) in enumerate(zip(batch.jobs, notes, strict=True)):
             if is_finite[row]:

@@ -11,7 +11,7 @@ from functools import cache
 import msgspec
 import numpy as np
 import simplejpeg
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from inferstream.codecs.base import Load
 from inferstream.schemas.config import Limits
@@ -105,7 +105,7 @@ class Picture:
             self._image = image = Image.open(io.BytesIO(file), formats=_FORMATS)
         except (Image.DecompressionBombError, Image.DecompressionBombWarning):
             raise Rejected("too_large", f"the image has more than the limit of {max_pixels} pixels") from None
-        except Image.UnidentifiedImageError:
+        except UnidentifiedImageError:
             raise ValueError(f"the image is no JPEG, PNG, TIFF, WebP, GIF or BMP; it begins {file[:12]!r}") from None
         except Exception as error:
             raise _damaged(error) from None
@@ -141,7 +141,7 @@ class Picture:
 
     def upright(self, background: tuple[int, int, int]) -> Image.Image:
         """The whole picture, or the first frame of an animation. It can be had once."""
-        image = self._image
+        image: Image.Image = self._image
         del self._image  # Its pixels must be freed with the result.
         if self._is_jpeg:
             self.reduced(8)  # Pillow would fill in what a damaged file lacks.

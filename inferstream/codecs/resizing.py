@@ -26,7 +26,8 @@ def resize(picture: Picture, config: ImageConfig, smallest: Pair, largest: Pair,
     """Returns the whole canvas, as height x width x 3, and where the picture lies in it."""
     pixels = None
     if picture.is_plain_jpeg and not config.exact:
-        placement = place(picture.stored_size[:: -1 if picture.orientation > 4 else 1], config, smallest, largest)
+        width, height = picture.stored_size
+        placement = place((height, width) if picture.orientation > 4 else (width, height), config, smallest, largest)
         pixels = _resize_jpeg(picture, placement, config.filter, room)
     if pixels is None:
         with room.taken(picture.memory()):

@@ -15,7 +15,7 @@ def probabilities(scores: Array, activation: str | None, datatype: str = "FP32")
     if activation == "none":
         return scores
     if activation == "sigmoid":
-        return 1 / (1 + np.exp(-scores))
+        return np.asarray(1 / (1 + np.exp(-scores)))
     is_done: Array = np.zeros(scores.shape[:-1], bool)
     if activation is None:
         # An engine may compute in half precision whatever it returns.

@@ -1,0 +1,106 @@
+"""What the heads that find objects share: choosing among candidates, and boxes in the original's pixels."""
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from inferstream.codecs.base import Load, Misfit, Sample, Tensors
+from inferstream.codecs.feed import NOT_FINITE, FedCodec, finite
+from inferstream.codecs.image_feed import PixelFeed
+from inferstream.codecs.model_files import Labels
+from inferstream.codecs.placement import Placement
+from inferstream.errors import SetupError
+from inferstream.schemas.config import Limits
+from inferstream.schemas.inputs import ObjectParams
+from inferstream.schemas.model_config import ModelConfig
+from inferstream.schemas.outputs import BoundingBox, DetectedObject, Detections
+from inferstream.schemas.signature import Signature
+from inferstream.schemas.tensor import Array
+
+
+class Head(FedCodec):
+    """A codec for a bare engine that takes pixels. A request's `classes` reach `decode` as indexes."""
+
+    feed: PixelFeed
+
+    def __init__(self, config: ModelConfig, model: Signature, limits: Limits) -> None:
+        if any(spec.datatype == "BYTES" for spec in model.inputs):
+            raise Misfit("head: a model that takes image files returns finished results; remove `head`")
+        super().__init__(config, model, limits)
+        self.labels = Labels(config, keep_spaces=config.head == "ctc")
+
+    @classmethod
+    def check(cls, config: ModelConfig) -> None:
+        super().check(config)
+        try:
+            Labels(config).indexes(config.params.get("classes") or [])
+        except ValueError as error:
+            raise SetupError(str(error)) from error
+
+    def encode(self, input: Any, params: Any, load: Load) -> Sample:
+        if getattr(params, "classes", None) is not None:
+            params = replace(params, classes=self.labels.indexes(params.classes))
+        return super().encode(input, params, load)
+
+
+class Found(Struct):
+    """Objects, one a row."""
+
+    corners: Array
+    """Left, top, right and bottom."""
+    scores: Array
+    classes: Array
+    rows: Array
+    """Where each is in the model's output."""
+
+    def __getitem__(self, chosen: Array) -> "Found":
+        return Found(self.corners[chosen], self.scores[chosen], self.classes[chosen], self.rows[chosen])
+
+
+class Detector(Head):
+    Params = ObjectParams
+    min_score = 0.0
+    """For requests that give none."""
+
+    @abstractmethod
+    def candidates(self, outputs: Tensors, placement: Placement, params: ObjectParams) -> Found:
+        """The objects that `params` ask for, best first, with their corners on the canvas."""
+
+    def decode(self, outputs: Tensors, context: Any) -> Any:
+        found = self.find(outputs, *context)
+        categories = map(self.labels.__getitem__, found.classes.tolist())
+        objects = map(DetectedObject, categories, found.scores.tolist(), bounding_boxes(found.corners))
+        return Detections(list(objects), context[0].image)
+
+    def find(self, outputs: Tensors, placement: Placement, params: ObjectParams) -> Found:
+        """The objects to report, with their corners in the original. One that lies in the padding is left out."""
+        found = self.candidates(outputs, placement, params)
+        found.corners = placement.to_original(finite(found.corners).reshape(-1, 2, 2)).reshape(-1, 4)
+        return found[np.flatnonzero((found.corners[:, 2:] > found.corners[:, :2]).all(1))[: params.top_k]]
+
+    def likely(self, scores: Array, params: ObjectParams) -> Array:
+        """The indexes of the scores that are high enough, best first."""
+        if scores.size and not np.isfinite(scores.max()):
+            raise ValueError(NOT_FINITE)
+        least = self.min_score if params.min_score is None else params.min_score
+        rows = np.flatnonzero(scores >= least if least else scores > 0)
+        return rows[np.argsort(-scores[rows], kind="stable")]
+
+    def wanted(self, found: Found, params: ObjectParams) -> Found:
+        return found if params.classes is None else found[np.isin(found.classes, params.classes)]
+
+
+def corners_of(boxes: Array) -> Array:
+    """From rows of centre x, centre y, width and height."""
+    centres, halves = boxes[:, :2], boxes[:, 2:4] / 2
+    return np.hstack([centres - halves, centres + halves])
+
+
+def bounding_boxes(corners: Array) -> list[BoundingBox]:
+    """To a hundredth of a pixel, which keeps JSON short."""
+    corners = corners.astype(np.float64).round(2)
+    corners[:, 2:] -= corners[:, :2]
+    return list(map(BoundingBox, *corners.round(2).T.tolist()))
