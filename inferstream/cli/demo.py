@@ -49,7 +49,7 @@ def _show_photographs(console: "Console", tour: "Tour") -> None:
     from inferstream.local.models import DEMO_DEPTH, PHOTOGRAPHS, photographs
 
     console.print(f"\n[bold]What is in the photograph?[/] [dim]ResNet-{DEMO_DEPTH}, task = classification\n")
-    table = Table.grid(padding=(0, 2, 1, 2), collapse_padding=True, pad_edge=True)
+    table = Table(box=None, show_header=False, padding=(0, 0, 1, 2))
     for path in photographs():
         scores = [f"{top['category']:<18} {top['score']:4.0%} {_bar(top['score'])}" for top in tour.classes[path.name]]
         caption = Group(f"[bold]{path.name}[/] [dim]{PHOTOGRAPHS[path.name]}", *scores)
@@ -58,7 +58,7 @@ def _show_photographs(console: "Console", tour: "Tour") -> None:
 
 
 def _show_sentences(console: "Console", tour: "Tour") -> None:
-    console.print("\n[bold]Which help article answers the question?[/] [dim]all-MiniLM-L6-v2, task = embedding\n")
+    console.print("[bold]Which help article answers the question?[/] [dim]all-MiniLM-L6-v2, task = embedding\n")
     for question, (article, cosine) in tour.matches.items():
         console.print(f"  {question:<21} → {article:<37} [dim]cosine[/] {cosine:.2f}")
 
@@ -76,14 +76,14 @@ def _bar(fraction: float) -> str:
     return f"[green]{'━' * round(20 * fraction)}[/]"
 
 
-def _thumbnail(path: Path, width: int = 24, lines: int = 8) -> "Text":
+def _thumbnail(path: Path, width: int = 20, lines: int = 7) -> "Text":
     """The picture in half blocks: a cell shows one pixel in its foreground and the one below in its background."""
     import numpy as np
     from PIL import Image, ImageOps
     from rich.text import Text
 
     with Image.open(path) as image:
-        pixels = np.asarray(ImageOps.fit(image.convert("RGB"), (width, 2 * lines)))
+        pixels = np.asarray(ImageOps.fit(image.convert("RGB"), (width, 2 * lines), centering=(0.5, 0)))
     return Text("\n").join(
         Text.assemble(*(("▀", f"#{a.tobytes().hex()} on #{b.tobytes().hex()}") for a, b in zip(*pair, strict=True)))
         for pair in pixels.reshape(lines, 2, width, 3)

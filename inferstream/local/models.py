@@ -87,10 +87,8 @@ def write_repository(repository: Path) -> dict[str, Any]:
     build(resnet, repository, Recipe(max_batch=32), target="cpu")
     tokens = Profile(shapes=dict.fromkeys(["input_ids", "attention_mask", "token_type_ids"], "1:256"))
     build(minilm, repository, Recipe(max_batch=32, profiles=[tokens]), target="cpu")
-    preprocessing = json.loads(resnet.with_name("preprocessor_config.json").read_bytes())
-    image = {"resize": "crop", "mean": preprocessing["image_mean"], "std": preprocessing["image_std"]}
     return {
-        "resnet": {"task": "classification", "labels": str(resnet.with_name("labels.txt")), "image": image},
+        "resnet": {"task": "classification", "labels": f"{resnet.parent}/labels.txt", "image": str(resnet.parent)},
         "minilm": {"task": "embedding", "tokenizer": str(minilm.parent)},
     }
 

@@ -36,6 +36,16 @@ class Worker(Server):
         self.config = config
         self.port = port
 
+    def start(self) -> None:
+        try:
+            super().start()
+        except SetupError as error:
+            # Where the worker has named a mistake in its configuration, the rest of its log only hides that.
+            _, named, mistake = str(error).rpartition("\nError: ")
+            if named:
+                raise SetupError(mistake) from error
+            raise
+
     def _spawn(self) -> Process:
         # Variables meant for a real deployment must not send this worker there.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("INFERSTREAM_")}

@@ -1,6 +1,5 @@
 """What the demo asks. It talks to the worker as any producer would: with kafka-python and MessagePack."""
 
-import time
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
@@ -36,7 +35,6 @@ class Tour:
     error_event: Message
     dead_letter: bytes
     requests: int
-    seconds: float
 
 
 def take_tour(config: Config) -> Tour:
@@ -47,12 +45,10 @@ def take_tour(config: Config) -> Tour:
     sentences = [{"id": text, "model": "minilm", "input": {"text": text}} for text in QUESTIONS + ARTICLES]
     requests = [*pictures, MISTAKE, *sentences]
 
-    started = time.monotonic()
     with closing(KafkaProducer(**config.kafka.kafka_python_options())) as producer:
         for request in requests:
             producer.send(config.topics.requests[0], msgspec.msgpack.encode(request))
     records = _read(config, config.topics.replies, len(requests))
-    seconds = time.monotonic() - started
     replies = {reply["id"]: reply for reply in map(msgspec.msgpack.decode, records)}
 
     def output(id: Any) -> Any:
@@ -72,7 +68,6 @@ def take_tour(config: Config) -> Tour:
         error_event=replies[MISTAKE["id"]],
         dead_letter=_read(config, config.topics.dead_letters, 1)[0],
         requests=len(requests),
-        seconds=seconds,
     )
 
 
