@@ -10,6 +10,7 @@ Headers = list[tuple[str, bytes | None]]
 
 JOB_OVERHEAD = 800
 """The bytes that a job and the objects it holds take, beside those of its record."""
+HEADER_OVERHEAD = 300
 
 
 class Record(Protocol):

@@ -8,7 +8,7 @@ import numpy as np
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from inferstream.schemas.config import TritonConfig
-from inferstream.schemas.signature import Signature
+from inferstream.schemas.signature import Signature, TensorSpec
 from inferstream.schemas.tensor import DATATYPES, DTYPES, Array
 from inferstream.triton import wire
 from inferstream.triton.channel import open_channel
@@ -28,6 +28,8 @@ class Target(NamedTuple):
     name: str
     version: str
     signature: Signature
+    outputs: tuple[TensorSpec, ...]
+    """Those to ask for."""
     class_counts: Mapping[str, int]
     timeout: float
 
@@ -132,7 +134,7 @@ class Endpoint:
             tensor = request.inputs.add(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)
             if not (lease and _share(tensor, array, lease)):
                 inline.append(array)
-        for tensor, spec in zip(request.outputs, target.signature.outputs, strict=True):
+        for tensor, spec in zip(request.outputs, target.outputs, strict=True):
             if lease and spec.is_fixed and spec.name not in target.class_counts:
                 space = lease.allocate_shared((rows or 1, *spec.dims), DTYPES[spec.datatype])
                 if space is not None and _share(tensor, space, lease):
@@ -145,12 +147,12 @@ class Endpoint:
                 return self._infer(target, inputs, rows, None, metadata)
             raise
         outputs = wire.read_outputs(response, shared)
-        for spec in target.signature.outputs:
+        for spec in target.outputs:
             if spec.name not in outputs:
                 raise BadOutput(f"the model returned no output {spec.name!r}")
             if rows and outputs[spec.name].shape[:1] != (rows,):
                 raise BadOutput(f"output {spec.name!r} has shape {list(outputs[spec.name].shape)} for {rows} rows")
-        return Response(response.model_version, {spec.name: outputs[spec.name] for spec in target.signature.outputs})
+        return Response(response.model_version, {spec.name: outputs[spec.name] for spec in target.outputs})
 
 
 def _call(method: Any, request: Any, timeout: float, metadata: Metadata = ()) -> Any:
@@ -164,7 +166,7 @@ def _call(method: Any, request: Any, timeout: float, metadata: Metadata = ()) ->
 
 def _request(target: Target) -> Any:
     request = service_pb2.ModelInferRequest(model_name=target.name, model_version=target.version)
-    for spec in target.signature.outputs:
+    for spec in target.outputs:
         output = request.outputs.add(name=spec.name)
         if spec.name in target.class_counts:
             output.parameters["classification"].int64_param = target.class_counts[spec.name]

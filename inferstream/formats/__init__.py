@@ -1,0 +1,1 @@
+"""Records to requests, and outcomes to records. One file for each wire format."""

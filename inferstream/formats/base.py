@@ -1,0 +1,112 @@
+"""What a wire format is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+from inferstream.schemas.config import Config
+from inferstream.schemas.job import HEADER_OVERHEAD, JOB_OVERHEAD, Headers, Job, Record
+from inferstream.schemas.messages import ABSENT, Rejected, Request, Source
+from inferstream.schemas.names import unknown
+
+Reply = tuple[str, bytes | None, bytes | None, int, Headers | None]
+"""Topic, value, key, partition (-1 to choose by key) and headers."""
+
+OWN_HEADERS = "inferstream-"
+ERROR_HEADER = "inferstream-error"
+ORIGIN_HEADER = "inferstream-origin"
+
+
+class NotNow(Exception):
+    """Something that the format needs is out of reach. The same records are offered again shortly."""
+
+
+class Format(ABC):
+    """Reads the records of one topic, on one thread, and writes their replies, on another."""
+
+    name: str
+    """Tells it from others on the same topic. Commits record it, so it changes only if records would be read anew."""
+    topics: set[str]
+    """The topics that it writes whatever its requests say. They must exist before the worker starts."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.dead_letters = config.topics.dead_letters
+        self.keeps_dead_bytes = True
+        """Whether a dead letter holds the record, or only points at it."""
+        hashes = {f"sha256:{model.sha256}": name for name, model in reversed(config.models.items()) if model.sha256}
+        self._models = hashes | {name: name for name in config.models}
+
+    @property
+    def models(self) -> set[str]:
+        """The models that its requests can be for."""
+        return set(self.config.models)
+
+    @abstractmethod
+    def read(self, records: list[Record]) -> list[Job]:
+        """Makes a job of each record that it does not skip, in order. A bad record's job has a `Failure` as outcome.
+
+        Jobs with the same `request.model` must have the same `model`, those that failed too; see `resolve`.
+        """
+
+    @abstractmethod
+    def result(self, job: Job) -> Reply | None:
+        """The reply to a job whose outcome is an output, or None if it gets none."""
+
+    @abstractmethod
+    def error(self, job: Job) -> Iterator[Reply]:
+        """The error event of a job that failed, then ever smaller forms of it. The first that fits is sent."""
+
+    def partial(self, job: Job, sequence: int, output: Any) -> Reply | None:
+        """A piece of a streamed result, if the format has such a thing."""
+        return None
+
+    def resolve(self, job: Job) -> None:
+        """Sets the model that `job.request` names, by name or by hash, or raises `Rejected`."""
+        request = job.request
+        if request.model not in self._models:
+            raise Rejected("unknown_model", unknown("model", request.model, self.config.models))
+        job.model = self._models[request.model]
+        if job.model != request.model:
+            version = self.config.models[job.model].version
+            if request.version not in (None, version, str(version)):
+                raise Rejected("unknown_model", f"that hash is version {version} of {job.model!r}; name no other")
+
+
+def source_of(record: Record) -> Source:
+    return Source(record.topic(), record.partition(), record.offset())
+
+
+def read_headers(record: Record) -> Headers:
+    """Raises `Rejected` if a name is not UTF-8, which confluent-kafka cannot read."""
+    try:
+        return record.headers() or []
+    except (UnicodeDecodeError, SystemError):
+        raise Rejected("malformed_request", "a header's name is not UTF-8") from None
+
+
+def blank_job(record: Record) -> Job:
+    """A job that has the record's key, headers and size, and an id, but no request yet.
+
+    Its id is where the record is in the log or, for a dead letter that was sent back, where it first was.
+    """
+    key = record.key()
+    size = JOB_OVERHEAD + len(record.value() or b"") + len(key or b"")
+    job = Job(Request(ABSENT, id=str(source_of(record))), True, size, "", record, key)
+    try:
+        headers = read_headers(record)
+    except Rejected as rejection:
+        job.outcome, headers = rejection.failure, []
+    job.size += headers_size(headers)
+    job.headers = [header for header in headers if not header[0].startswith(OWN_HEADERS)]
+    job.request.id = origin_of(headers) or job.request.id
+    return job
+
+
+def origin_of(headers: Headers) -> str | None:
+    origin = dict(headers).get(ORIGIN_HEADER)
+    return origin[:300].decode(errors="replace") if origin else None
+
+
+def headers_size(headers: Headers) -> int:
+    return sum([HEADER_OVERHEAD + len(name) + len(value or b"") for name, value in headers])

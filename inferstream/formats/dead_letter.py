@@ -1,0 +1,48 @@
+"""Dead letters: a failed request's own key, value and headers, with what went wrong in further headers."""
+
+from collections.abc import Iterator
+
+from inferstream.formats.base import ERROR_HEADER, ORIGIN_HEADER, OWN_HEADERS, Format, Reply, read_headers, source_of
+from inferstream.schemas.job import Headers, Job
+from inferstream.schemas.messages import Rejected
+
+MESSAGE_HEADER = "inferstream-message"
+RETRYABLE_HEADER = "inferstream-retryable"
+MODEL_HEADER = "inferstream-model"
+SOURCE_HEADER = "inferstream-source"
+"""`topic:partition:offset` of the record that failed."""
+FORMAT_HEADER = "inferstream-format"
+"""Which reader of that topic it failed in, where that is not our own format on a topic of `topics.requests`."""
+OMITTED_HEADER = "inferstream-omitted"
+"""What the letter lacks: `headers`, or the whole `record`, to which it then only points."""
+
+
+def dead_letter(job: Job, format: Format) -> Iterator[Reply]:
+    """The dead letter of a failed job, then ever smaller forms of it."""
+    record, failure, topic = job.record, job.outcome, format.dead_letters
+    notes = {
+        ERROR_HEADER: failure.code,
+        SOURCE_HEADER: str(source_of(record)),
+        RETRYABLE_HEADER: str(failure.retryable).lower(),
+        MODEL_HEADER: job.model,
+        FORMAT_HEADER: format.name,
+    }
+    ours: Headers = [(name, text.encode()) for name, text in notes.items() if text]
+    message = (MESSAGE_HEADER, failure.message.encode())
+    try:
+        headers = [h for h in read_headers(record) if h[0] == ORIGIN_HEADER or not h[0].startswith(OWN_HEADERS)]
+    except Rejected:
+        headers = [(OMITTED_HEADER, b"headers")]
+    pointer = [*(header for header in headers if header[0] == ORIGIN_HEADER), *ours, (OMITTED_HEADER, b"record")]
+    if format.keeps_dead_bytes:
+        yield topic, record.value(), record.key(), -1, [*headers, *ours, message]
+        yield topic, record.value(), record.key(), -1, [*headers, *ours]
+        yield (
+            topic,
+            None,
+            None,
+            -1,
+            [*pointer, message],
+        )  # A message may quote the data, so it stays out where that must.
+    yield topic, None, None, -1, pointer
+    yield topic, None, None, -1, [*ours, (OMITTED_HEADER, b"record")]

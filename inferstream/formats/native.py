@@ -1,0 +1,206 @@
+"""Our own format: one MessagePack map or JSON object a record, answered in the same encoding."""
+
+import re
+from codecs import BOM_UTF8
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from itertools import chain
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from inferstream.formats.base import (
+    ERROR_HEADER,
+    Format,
+    Reply,
+    blank_job,
+    origin_of,
+    read_headers,
+    source_of,
+)
+from inferstream.schemas.config import TOPIC_NAME, Config
+from inferstream.schemas.encoding import DECODE, ENCODE, UNREADABLE, decoders
+from inferstream.schemas.job import HEADER_OVERHEAD, JOB_OVERHEAD, Job, Record
+from inferstream.schemas.messages import ABSENT, ErrorEvent, Rejected, Request, Result
+from inferstream.schemas.names import explain, quote
+from inferstream.schemas.units import MiB
+
+MAX_META_BYTES = MiB
+MAX_META_DEPTH = 100
+
+_REPLY_TOPIC, _REPLY_PARTITION = "kafka_replyTopic", "kafka_replyPartition"  # Spring Kafka's
+_READ_REQUEST = decoders(Request)
+_READ_FIELDS = decoders(dict[str, msgspec.Raw])
+_READ_RAW = decoders(msgspec.Raw)
+_SALVAGED = {"id": decoders(str | int), "model": decoders(str), "reply_to": decoders(str)}
+_MEANS_JSON = [not (0x80 <= byte <= 0x9F or 0xDC <= byte <= 0xDF) for byte in range(256)]
+"""By first byte: anything but a MessagePack map or array."""
+
+
+class NativeFormat(Format):
+    def __init__(self, config: Config, default_model: str | None = None) -> None:
+        super().__init__(config)
+        self.name = default_model or ""
+        self.topics = {config.topics.replies, self.dead_letters}
+        self._default_model, self._replies = default_model, config.topics.replies
+        self._allows = lru_cache(4096)(self._is_allowed)
+        self._plain_headers: set[str] = set()
+
+    def read(self, records: list[Record]) -> list[Job]:
+        """The loop here does for a usual record what `_read_any` does for every kind, at a fifth of the cost."""
+        jobs = []
+        models, plain, largest = self.config.models, self._plain_headers, self.config.limits.record
+        for record in records:
+            value: Any = record.value()
+            key = record.key()
+            try:
+                size = len(value)
+                is_json = _MEANS_JSON[value[0]]
+                request = _READ_REQUEST[is_json](value)
+                headers = record.headers()
+                for name, content in headers or ():
+                    size += HEADER_OVERHEAD + len(content)
+                    if name not in plain:
+                        raise LookupError
+                if request.meta:
+                    _check_meta(request.meta, is_json)
+            except Exception:
+                jobs.append(self._read_any(record))
+                continue
+            model = request.model = request.model or self._default_model
+            if (
+                model not in models
+                or size > largest
+                or not (request.reply_to is None or self._allows(request.reply_to))
+            ):
+                jobs.append(self._read_any(record))
+                continue
+            if request.id is None:
+                request.id = f"{record.topic()}:{record.partition()}:{record.offset()}"
+            jobs.append(Job(request, is_json, size + JOB_OVERHEAD + len(key or b""), model, record, key, headers))
+        return jobs
+
+    def parse(self, job: Job, value: bytes | None) -> None:
+        """Fills a blank job from a request's bytes, or raises `Rejected` after keeping what its error event needs."""
+        if not value:
+            raise Rejected("malformed_request", f"the request is {'null' if value is None else 'empty'}")
+        value = value.removeprefix(BOM_UTF8) or value
+        is_json = _MEANS_JSON[value[0]]
+        try:
+            if len(value) > (limit := self.config.limits.record):
+                raise Rejected("too_large", f"the request has {len(value)} bytes; the limit is {limit}")
+            request = _READ_REQUEST[is_json](value)
+            _check_meta(request.meta, is_json)
+        except (*UNREADABLE, Rejected) as error:
+            self._salvage(job, value, is_json)
+            raise error if isinstance(error, Rejected) else _malformed(error, is_json) from None
+        request.id = job.request.id if request.id is None else request.id
+        request.model = request.model or self._default_model
+        job.request, job.is_json = request, is_json
+        if request.model is None:
+            raise Rejected("malformed_request", "the field `model` is missing")
+        self.resolve(job)
+
+    def result(self, job: Job) -> Reply:
+        request: Any = job.request
+        value = ENCODE[job.is_json](Result(request.id, "ok", job.model, job.version, job.outcome, request.meta))
+        return request.reply_to or self._replies, value, job.key, job.partition, job.headers
+
+    def partial(self, job: Job, sequence: int, output: Any) -> Reply:
+        request: Any = job.request
+        value = ENCODE[job.is_json](
+            Result(request.id, "partial", job.model, job.version, output, request.meta, sequence)
+        )
+        return request.reply_to or self._replies, value, job.key, job.partition, job.headers
+
+    def error(self, job: Job) -> Iterator[Reply]:
+        request: Any = job.request
+        topic, encode = request.reply_to or self._replies, ENCODE[job.is_json]
+        source = source_of(job.record) if job.record is not None else None
+        model = job.model or (request.model and request.model[:300])
+        event = ErrorEvent(request.id, "error", model, job.outcome, source, request.meta)
+        marker = (ERROR_HEADER, job.outcome.code.encode())
+        yield topic, encode(event), job.key, job.partition, [*(job.headers or ()), marker]
+        event.meta = ABSENT
+        yield topic, encode(event), job.key, job.partition, [*(job.headers or ()), marker]
+        yield topic, encode(event), job.key, job.partition, [marker]
+        event.error = replace(event.error, message=event.error.message[:100])
+        yield topic, encode(event), None, job.partition, [marker]
+        event.id = str(source)
+        yield topic, encode(event), None, job.partition, [marker]
+
+    def _read_any(self, record: Record) -> Job:
+        job = blank_job(record)
+        for step in (self._read_value, self._route):
+            try:
+                step(job)
+            except Rejected as rejection:
+                job.outcome = job.outcome or rejection.failure
+        return job
+
+    def _read_value(self, job: Job) -> None:
+        self.parse(job, job.record.value())
+        if origin_of(read_headers(job.record)):
+            job.request.deadline_ms = None
+
+    def _route(self, job: Job) -> None:
+        """Decides where the reply goes, even for a request that has failed."""
+        request, headers = job.request, job.headers or []
+        routing = {name: value for name, value in headers if name in (_REPLY_TOPIC, _REPLY_PARTITION) and value}
+        job.headers = [header for header in headers if header[0] not in (_REPLY_TOPIC, _REPLY_PARTITION)]
+        if len(self._plain_headers) < 1000:
+            self._plain_headers.update(name for name, _ in job.headers if len(name) < 100)
+        if request.reply_to is None and _REPLY_TOPIC in routing:
+            request.reply_to = routing[_REPLY_TOPIC].decode(errors="replace")
+        if request.reply_to is not None and not self._allows(request.reply_to):
+            topic, request.reply_to = request.reply_to, None
+            raise Rejected("reply_topic_refused", f"the reply topic {quote(topic)} is not in `topics.allowed_replies`")
+        if partition := routing.get(_REPLY_PARTITION):
+            if len(partition) != 4 or partition[0] > 0x7F:
+                raise Rejected("malformed_request", f"the header {_REPLY_PARTITION} is not a 4-byte partition number")
+            job.partition = int.from_bytes(partition)
+
+    def _is_allowed(self, topic: str) -> bool:
+        return re.fullmatch(TOPIC_NAME, topic) is not None and self.config.allows_reply_to(topic)
+
+    def _salvage(self, job: Job, value: bytes, is_json: bool) -> None:
+        """Keeps those fields of a bad request that are good, so that its sender can find and read the error event."""
+        with suppress(*UNREADABLE):
+            _READ_RAW[is_json](value)
+            job.is_json = is_json
+            fields = _READ_FIELDS[is_json](value)
+            for name in _SALVAGED.keys() & fields.keys():
+                with suppress(*UNREADABLE):
+                    setattr(job.request, name, _SALVAGED[name][is_json](fields[name]))
+            with suppress(Rejected):
+                _check_meta(fields.get("meta", ABSENT), is_json)
+                job.request.meta = fields.get("meta", ABSENT)
+        job.request.model = job.request.model or self._default_model
+        with suppress(Rejected):
+            self.resolve(job)
+
+
+def _malformed(error: Exception, is_json: bool) -> Rejected:
+    if isinstance(error, msgspec.ValidationError | RecursionError):
+        return Rejected("malformed_request", explain(error, "field", Request))
+    return Rejected(
+        "malformed_request", f"the request cannot be read as {'JSON' if is_json else 'MessagePack'}: {error}"
+    )
+
+
+def _check_meta(meta: msgspec.Raw, is_json: bool) -> None:
+    """`meta` is copied into the reply as bytes, so it must be something that the reply's readers can parse."""
+    if len(meta) > MAX_META_BYTES:
+        raise Rejected("too_large", f"`meta` has {len(meta)} bytes; the limit is {MAX_META_BYTES}")
+    try:
+        level = [DECODE[is_json](meta)] if meta else []
+    except (*UNREADABLE, TypeError, ValueError, OverflowError) as error:
+        raise Rejected("malformed_request", f"meta: {explain(error, 'field', None)}") from None
+    if len(meta) > MAX_META_DEPTH:
+        for _ in range(MAX_META_DEPTH + 1):
+            nested = [item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)]
+            if not (level := list(chain.from_iterable(nested))):
+                return
+        raise Rejected("malformed_request", f"`meta` is nested more than {MAX_META_DEPTH} deep")

@@ -1,0 +1,67 @@
+"""The requests that wait for one model. Pure: callers bring their own lock.
+
+There is no timer. Whoever has a free slot takes what is there, so batches are small when it is quiet and full when it
+is not.
+"""
+
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable, Iterable
+from itertools import accumulate
+from operator import attrgetter
+
+from inferstream.schemas.job import Job
+
+size_of: Callable[[Job], int] = attrgetter("size")
+
+_COPIES = 3
+"""How often a request's own bytes exist again while it is worked on: parsed, stacked and serialized."""
+
+
+class Batcher:
+    def __init__(self) -> None:
+        self._new: deque[Job] = deque()
+        self._returned: deque[Job] = deque()
+        self._suspects: deque[Job] = deque()
+
+    def __len__(self) -> int:
+        return len(self._new) + len(self._returned) + len(self._suspects)
+
+    def add(self, jobs: Iterable[Job]) -> None:
+        self._new.extend(jobs)
+
+    def put_back(self, jobs: Iterable[Job]) -> None:
+        """Returns jobs that were taken before. They go first, since finished ones may be waiting for them."""
+        self._returned.extend(jobs)
+
+    def set_aside(self, jobs: Iterable[Job]) -> None:
+        """Returns jobs that failed for no one knows whose fault. They go last, so that others can show whose it was."""
+        self._suspects.extend(jobs)
+
+    def recall(self) -> None:
+        """Lets the jobs that were set aside go first again."""
+        self._returned.extend(self._suspects)
+        self._suspects.clear()
+
+    def take(self, count: int, room: int, bytes_each: int, *, may_start_new: bool) -> tuple[list[Job], int]:
+        """Takes up to `count` jobs, and at least one, that can be worked on in `room` bytes; says how many it needs."""
+        queue = self._returned or (may_start_new and self._new) or self._suspects
+        jobs = [queue.popleft() for _ in range(min(count, len(queue)))]
+        needed = bytes_each * len(jobs) + _COPIES * sum(map(size_of, jobs))
+        if needed > room and jobs:
+            totals = list(accumulate(bytes_each + _COPIES * job.size for job in jobs))
+            fitting = max(1, bisect_right(totals, room))
+            queue.extendleft(reversed(jobs[fitting:]))
+            return jobs[:fitting], totals[fitting - 1]
+        return jobs, needed
+
+    def remove(self, condition: Callable[[Job], bool]) -> list[Job]:
+        removed = []
+        for queue in (self._returned, self._suspects, self._new):
+            if matches := list(filter(condition, queue)):
+                gone = set(matches)
+                kept = [job for job in queue if job not in gone]
+                queue.clear()
+                queue.extend(kept)
+                removed += matches
+        return removed

@@ -1,0 +1,193 @@
+"""The lanes of all models, and the way into and out of them."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import groupby
+from operator import attrgetter
+
+from inferstream.codecs import check_config
+from inferstream.errors import SetupError
+from inferstream.pipeline.batcher import size_of
+from inferstream.pipeline.budget import Budget
+from inferstream.pipeline.fetch import Fetcher
+from inferstream.pipeline.lane import Lane, outcome_size_of
+from inferstream.pipeline.replica import Replica
+from inferstream.schemas.config import Config
+from inferstream.schemas.job import Job, Sink
+from inferstream.schemas.messages import Rejected
+from inferstream.triton.endpoint import Endpoint
+
+log = logging.getLogger(__name__)
+
+_PROBE_SECONDS = 0.5
+_THREADS = 4096  # No limit in effect: each lane bounds its own, and threads start only when needed.
+
+
+class Pipeline:
+    """Takes jobs, and hands each to its sink with an outcome. Any thread may call it.
+
+    A job counts against the budget from `submit` until its sink passes it to `release`. `submit` itself never refuses:
+    a source asks `has_room` first.
+    """
+
+    def __init__(self, config: Config, on_crash: Callable[[BaseException], None]) -> None:
+        self.budget = Budget(config.limits.memory)
+        self._config, self._on_crash = config, on_crash
+        self._lock = threading.Condition()
+        self._closed = threading.Event()
+        self._threads = ThreadPoolExecutor(_THREADS, "lane")
+        self._fetcher = Fetcher(config, self._resume)
+        shared_bytes = self.budget.work.size // len(config.triton.url)
+        self._endpoints = [Endpoint(url, config.triton, shared_bytes) for url in config.triton.url]
+        self.lanes = {
+            name: Lane(
+                name,
+                model,
+                [Replica(name, model, endpoint, config.limits) for endpoint in self._endpoints],
+                budget=self.budget,
+                lock=self._lock,
+                spawn=self._spawn,
+                settle=self._settle,
+            )
+            for name, model in config.models.items()
+        }
+
+    def start(self, neighbours: Mapping[str, Collection[str]] = {}) -> None:
+        """Raises `SetupError` for a model that is configured wrongly; one that Triton lacks is only an outage.
+
+        `neighbours` names, for each model, the others whose requests are held up when its share of memory is full.
+        """
+        for name, model in self._config.models.items():
+            try:
+                check_config(model)
+            except SetupError as error:
+                raise SetupError(f"models.{name}.{error}") from error
+        probes = [self._threads.submit(lane.probe, r) for lane in self.lanes.values() for r in lane.replicas]
+        if errors := [misfit for probe in probes if (misfit := probe.result())]:
+            raise SetupError("\n".join(dict.fromkeys(map(str, errors))))
+        for endpoint in self._endpoints:
+            self._spawn(partial(self._watch_server, endpoint))
+        self._spawn(partial(self._watch_queues, neighbours))
+
+    def submit(self, model: str, jobs: list[Job], sink: Sink) -> None:
+        """Queues `jobs` for `model`. Those that have an outcome already are only counted against the budget."""
+        fresh = []
+        for job in jobs:
+            if job.outcome is None:
+                job.sink = sink
+                fresh.append(job)
+        with self._lock:
+            self.budget.requests.add(model, sum(map(size_of, jobs)))
+            if fresh:
+                self.lanes[model].waiting.add(fresh)
+                self.lanes[model].dispatch()
+
+    def release(self, jobs: list[Job]) -> None:
+        """Gives back the memory of jobs that their sink is done with."""
+        with self._lock:
+            for model, run in groupby(jobs, attrgetter("model")):
+                group = list(run)
+                self.budget.requests.add(model, -sum(map(size_of, group)))
+                self.budget.outcomes.add(model, -sum(map(outcome_size_of, group)))
+                if model:
+                    self.lanes[model].dispatch()
+            self._lock.notify_all()
+
+    def withdraw(self, condition: Callable[[Job], bool]) -> None:
+        """Drops the waiting jobs that meet `condition`. Those under way still reach their sink."""
+        with self._lock:
+            for lane in self.lanes.values():
+                self.release(lane.waiting.remove(condition))
+
+    def has_room(self, model: str, *, ample: bool = False, wait: float = 0) -> bool:
+        """Whether `model` may be given more, or with `ample` a good deal more, after at most `wait` seconds."""
+        pool = self.budget.requests
+        with self._lock:
+            return self._lock.wait_for(lambda: pool.room(model) > (pool.held[model] // 3 if ample else 0), wait)
+
+    def wait_for_demand(self, timeout: float) -> None:
+        """Waits while every model has all the requests that it can use."""
+        with self._lock:
+            self._lock.wait_for(lambda: not all(lane.is_stocked for lane in self.lanes.values()), timeout)
+
+    def drain(self, timeout: float) -> None:
+        """Starts no more batches, and waits for those under way."""
+        with self._lock:
+            for lane in self.lanes.values():
+                lane.is_draining = True
+            if not self._lock.wait_for(lambda: not any(lane.busy for lane in self.lanes.values()), timeout):
+                log.warning("Batches still under way after `limits.drain` are left to the next worker")
+
+    def close(self) -> None:
+        self._closed.set()
+        self._fetcher.close()
+        for endpoint in self._endpoints:
+            endpoint.close()
+        self._threads.shutdown(wait=False)
+
+    def _spawn(self, work: Callable[[], None]) -> None:
+        def guarded() -> None:
+            try:
+                work()
+            except BaseException as error:
+                self._on_crash(error)
+
+        if not self._closed.is_set():
+            self._threads.submit(guarded)
+
+    def _settle(self, jobs: list[Job]) -> None:
+        if needy := [job for job in jobs if job.outcome is None]:
+            jobs = [job for job in jobs if job.outcome is not None]
+        for sink, group in groupby(jobs, attrgetter("sink")):
+            sink.finished(list(group))
+        for job in needy:
+            self._fetcher.fetch(job)
+
+    def _resume(self, job: Job) -> None:
+        if job.outcome is not None:
+            return self._settle([job])
+        with self._lock:
+            self.lanes[job.model].waiting.put_back([job])
+            self.lanes[job.model].dispatch()
+
+    def _watch_server(self, endpoint: Endpoint) -> None:
+        replicas = [(lane, r) for lane in self.lanes.values() for r in lane.replicas if r.endpoint is endpoint]
+        while not self._closed.wait(_PROBE_SECONDS):
+            if any(replica.busy or replica.problem for _, replica in replicas):
+                endpoint.abandon_if_hung()
+            for lane, replica in replicas:
+                if replica.problem:
+                    lane.probe(replica)
+
+    def _watch_queues(self, neighbours: Mapping[str, Collection[str]]) -> None:
+        # The grace runs only while a neighbour is up, or a server that loads its models one by one would use it up.
+        down_alone_since: dict[str, float] = {}
+        while not self._closed.wait(_PROBE_SECONDS):
+            for name, lane in self.lanes.items():
+                with self._lock:
+                    self._settle(lane.expire())
+                others = [replica for other in neighbours.get(name, ()) for replica in self.lanes[other].replicas]
+                if not (lane.is_failing and any(replica.is_ready() for replica in others)):
+                    down_alone_since.pop(name, None)
+                    continue
+                down_for = time.monotonic() - down_alone_since.setdefault(name, time.monotonic())
+                if down_for < self._config.limits.outage_grace or self.has_room(name, ample=True):
+                    continue
+                if not any(replica.is_healthy() for replica in others):
+                    del down_alone_since[name]
+                elif problem := lane.problem:
+                    self._evict(lane, problem)
+
+    def _evict(self, lane: Lane, problem: str) -> None:
+        with self._lock:
+            jobs = lane.waiting.remove(lambda _: True)
+        log.error("Model %s holds up other models; %d of its requests become dead letters", lane.name, len(jobs))
+        message = f"model {lane.name!r} has been down for over {self._config.limits.outage_grace}: {problem}"
+        failure = Rejected("model_unavailable", message, retryable=True).failure
+        for job in jobs:
+            job.outcome = failure
+        self._settle(jobs)

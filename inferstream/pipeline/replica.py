@@ -1,0 +1,130 @@
+"""One model on one Triton server: its versions, their signatures, and whether it is up."""
+
+import threading
+import time
+from collections import defaultdict
+from contextlib import suppress
+from operator import attrgetter
+
+from msgspec.structs import replace
+
+from inferstream.codecs import Codec, make_codec
+from inferstream.errors import SetupError
+from inferstream.pipeline.blame import Judge
+from inferstream.pipeline.runner import Runner
+from inferstream.schemas.config import Limits
+from inferstream.schemas.job import Job
+from inferstream.schemas.messages import Failure, Rejected
+from inferstream.schemas.model_config import ModelConfig
+from inferstream.schemas.names import quote
+from inferstream.triton.endpoint import Endpoint, Target
+from inferstream.triton.errors import TritonError, Unavailable
+
+_TRUSTED_SECONDS = 2.0
+"""How long a signature is used before Triton is asked for it again."""
+_TRUSTED_TO_REJECT_SECONDS = 0.1
+
+
+class Replica:
+    def __init__(self, name: str, config: ModelConfig, endpoint: Endpoint, limits: Limits) -> None:
+        self.name, self.endpoint = name, endpoint
+        self.problem: str | None = "not yet reached"
+        """Why it cannot be called, or None if it can."""
+        self.busy = 0
+        self._config, self._limits = config, limits
+        self._triton_name = config.triton_model or name
+        self._default_version = "" if config.version is None else str(config.version)
+        self._judges: dict[str, Judge] = {}
+        self._loading = threading.Lock()
+
+    @property
+    def codec(self) -> Codec:
+        """The codec of the default version. There is one from the first time that the replica is up."""
+        return self._judges[self._default_version].runner.codec
+
+    def probe(self) -> None:
+        """Raises `TritonError` unless the model is ready, and `SetupError` if its codec cannot serve it."""
+        if not self.endpoint.is_ready(self._triton_name, self._default_version):
+            version = f"version {self._default_version} of " if self._default_version else ""
+            raise Unavailable(f"Triton has not loaded {version}{self._triton_name!r}")
+        self._judge(self._default_version, 0)
+
+    def is_ready(self) -> bool:
+        with suppress(TritonError):
+            return not self.problem and self.endpoint.is_ready(self._triton_name, self._default_version)
+        return False
+
+    def is_healthy(self) -> bool:
+        """Whether it would answer a request now, which a sick server that reports ready would not."""
+        return self.is_ready() and self._judges[self._default_version].works() is not False
+
+    def serve(self, jobs: list[Job]) -> None:
+        """Gives each job an outcome, unless it waits for content. Raises `TritonError` if some must be tried again."""
+        for version, group in self._by_version(jobs).items():
+            try:
+                self._serve(version, group)
+            except Rejected as rejection:
+                for job in group:
+                    job.outcome = rejection.failure
+
+    def _by_version(self, jobs: list[Job]) -> dict[str, list[Job]]:
+        if set(map(attrgetter("request.version"), jobs)) == {None}:
+            return {self._default_version: jobs}
+        groups = defaultdict(list)
+        for job in jobs:
+            version = "" if job.request.version is None else str(job.request.version)
+            groups[version or self._default_version].append(job)
+        return groups
+
+    def _serve(self, version: str, jobs: list[Job]) -> None:
+        judge = self._find(version, _TRUSTED_SECONDS)
+        judge.serve(jobs)
+        rejected = [job for job in jobs if type(job.outcome) is Failure and job.outcome.code == "invalid_input"]
+        if not rejected:
+            return None
+        # They may be right for a model that has been loaded since.
+        outcomes = [job.outcome for job in rejected]
+        for job in rejected:
+            job.outcome = None
+        current = self._find(version, _TRUSTED_TO_REJECT_SECONDS)
+        if current is not judge:
+            return current.serve(rejected)
+        for job, outcome in zip(rejected, outcomes, strict=True):
+            job.outcome = outcome
+
+    def _find(self, version: str, max_age: float) -> Judge:
+        """The judge of `version`. That the default one cannot be served is an outage; that another cannot is not."""
+        is_default = version == self._default_version
+        missing = Rejected("unknown_model", f"model {self.name!r} has no version {quote(version)} loaded")
+        if not (is_default or (version.isascii() and version.isdigit() and len(version) < 19)):
+            raise missing
+        try:
+            return self._judge(version, max_age)
+        except SetupError as error:
+            raise (Unavailable(str(error)) if is_default else Rejected("unknown_model", str(error))) from None
+        except TritonError:
+            is_ready = self.endpoint.is_ready
+            if not is_default and is_ready(self._triton_name) and not is_ready(self._triton_name, version):
+                raise missing from None
+            raise
+
+    def _judge(self, version: str, max_age: float) -> Judge:
+        judge = self._judges.get(version)
+        if judge and time.monotonic() - judge.runner.checked_at < max_age:
+            return judge
+        signature = self.endpoint.signature(self._triton_name, version)
+        with self._loading:
+            judge = self._judges.get(version)
+            if judge and judge.runner.target.signature == signature:
+                judge.runner.checked_at = time.monotonic()
+                return judge
+            bounded = replace(signature, profiles=tuple(self._config.bounds) or signature.profiles)
+            try:
+                codec = make_codec(self._config, bounded, self._limits)
+            except SetupError as error:
+                raise type(error)(f"models.{self.name}: {error}") from error
+            wanted = {spec.name for spec in codec.model.outputs}
+            outputs = tuple(spec for spec in signature.outputs if spec.name in wanted)
+            target = Target(self._triton_name, version, signature, outputs, codec.class_counts, self._config.timeout)
+            judge = self._judges[version] = Judge(Runner(self.name, self.endpoint, target, codec))
+            return judge

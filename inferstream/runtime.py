@@ -1,0 +1,23 @@
+"""Settings of the whole process, for the commands that own one."""
+
+import ctypes
+import gc
+import platform
+
+from inferstream.schemas.units import MiB
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+
+def tune() -> None:
+    """Call it once the libraries are imported."""
+    # The hot path makes no cycles. Collections would only walk the libraries and each batch, over and over.
+    gc.freeze()
+    gc.set_threshold(100_000)
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        # By default each large buffer is mapped, faulted in page by page and unmapped, which doubles an image's cost.
+        mallopt(_M_MMAP_THRESHOLD, 32 * MiB)
+        mallopt(_M_TRIM_THRESHOLD, 64 * MiB)
+        # Memory that one thread frees must be of use to the others, or each would keep its own peak.
+        mallopt(_M_ARENA_MAX, 1)

@@ -1,0 +1,151 @@
+"""This worker's membership of the consumer group. The consumer here fetches nothing; see `fetcher`."""
+
+import logging
+import time
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from typing import Any
+
+from confluent_kafka import (
+    Consumer,
+    ConsumerGroupTopicPartitions,
+    KafkaError,
+    KafkaException,
+    TopicPartition,
+)
+from confluent_kafka.admin import AdminClient
+
+from inferstream.errors import SetupError
+from inferstream.schemas.kafka_config import KafkaConfig
+from inferstream.streams.checkpoint import Checkpoint
+from inferstream.streams.clients import consumer_options
+from inferstream.streams.delivery import Rewind
+from inferstream.streams.partition import PartitionKey
+
+log = logging.getLogger(__name__)
+
+_COMMIT_PATIENCE_SECONDS = 10
+_DENIED = (KafkaError.GROUP_AUTHORIZATION_FAILED, KafkaError.TOPIC_AUTHORIZATION_FAILED)
+
+
+class Group:
+    """It is used by one thread only, on which `poll` and `leave` call the callbacks."""
+
+    def __init__(
+        self,
+        kafka: KafkaConfig,
+        admin: AdminClient,
+        *,
+        on_assigned: Callable[[PartitionKey, Checkpoint | None], None],
+        on_revoked: Callable[[list[PartitionKey], bool], None],
+    ) -> None:
+        """`on_revoked` is also told whether the partitions are lost, so that it is too late to commit."""
+        self._name, self._admin, self._on_assigned, self._on_revoked = kafka.group, admin, on_assigned, on_revoked
+        self.has_joined = False
+        self.unsure: set[PartitionKey] = set()
+        """The partitions whose last commit failed."""
+        self._unopened: set[PartitionKey] = set()
+        self._lookup: Future[Any] | None = None
+        options: dict[str, Any] = {
+            "group.protocol": kafka.group_protocol,
+            "on_commit": self._on_commit,
+            "topic.metadata.refresh.interval.ms": 5000,  # how soon added partitions are noticed
+        }
+        if kafka.group_protocol == "classic":
+            options |= {
+                "partition.assignment.strategy": "cooperative-sticky",
+                "session.timeout.ms": int(kafka.session_timeout * 1000),
+                "max.poll.interval.ms": max(300_000, int(kafka.session_timeout * 1000)),
+                "heartbeat.interval.ms": min(1000, int(kafka.session_timeout * 1000 / 3)),
+            }
+        self._consumer = Consumer(consumer_options(kafka, options))
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether it has joined, and has passed on every partition that it was given."""
+        return self.has_joined and not self._unopened
+
+    def join(self, topics: Collection[str]) -> None:
+        self._consumer.subscribe(list(topics), on_assign=self._assign, on_revoke=self._revoke, on_lost=self._lose)
+
+    def poll(self) -> None:
+        while (event := self._consumer.poll(0)) is not None:
+            self._report(event.error())
+        if self._lookup and self._lookup.done():
+            self._open(self._lookup)
+        if self._unopened and not self._lookup:
+            # This waits for the last owner's open transaction, so it must not block.
+            wanted = ConsumerGroupTopicPartitions(self._name, [TopicPartition(*key) for key in self._unopened])
+            self._lookup = self._admin.list_consumer_group_offsets([wanted], require_stable=True, request_timeout=2)[
+                self._name
+            ]
+
+    def reopen(self, keys: Collection[PartitionKey]) -> None:
+        """Calls `on_assigned` for them again, with what is committed now."""
+        self._unopened.update(keys)
+        self._lookup = None
+
+    def commit(self, offsets: list[TopicPartition], *, wait: bool) -> None:
+        if not wait:
+            return self._consumer.commit(offsets=offsets, asynchronous=True)
+        give_up_at = time.monotonic() + _COMMIT_PATIENCE_SECONDS
+        while True:
+            try:
+                results = self._consumer.commit(offsets=offsets, asynchronous=False)
+                error = next((result.error for result in results if result.error), None)
+            except KafkaException as exception:
+                error = exception.args[0]
+            if error is None:
+                return None
+            if time.monotonic() > give_up_at or error.code() in (KafkaError._ASSIGNMENT_LOST, *_DENIED):
+                return log.warning("The last commit failed, so some replies will be repeated: %s", error.str())
+            time.sleep(0.05)  # A rebalance refuses commits for a moment.
+
+    def metadata(self) -> Any:
+        """What fences a transaction once its partitions have gone to another worker."""
+        metadata = self._consumer.consumer_group_metadata()
+        # An expelled member can be left with neither id nor generation, which the broker takes as no wish to be fenced.
+        if not self._consumer.memberid():
+            raise Rewind("this worker has been expelled from its group")
+        return metadata
+
+    def leave(self) -> None:
+        self._consumer.close()
+
+    def _assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
+        consumer.incremental_assign([])
+        self.has_joined = True
+        self.reopen([(partition.topic, partition.partition) for partition in partitions])
+
+    def _revoke(self, consumer: Consumer, partitions: list[TopicPartition], *, is_lost: bool = False) -> None:
+        keys = [(partition.topic, partition.partition) for partition in partitions]
+        self._on_revoked(keys, is_lost)
+        self._unopened.difference_update(keys)
+        consumer.incremental_unassign([])
+
+    def _lose(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
+        self._revoke(consumer, partitions, is_lost=True)
+
+    def _open(self, lookup: Future[Any]) -> None:
+        self._lookup = None
+        try:
+            for committed in lookup.result().topic_partitions:
+                key = (committed.topic, committed.partition)
+                if key in self._unopened and not committed.error:
+                    has_offset = committed.offset >= 0
+                    self._on_assigned(
+                        key, Checkpoint.parse(committed.offset, committed.metadata) if has_offset else None
+                    )
+                    self._unopened.remove(key)
+        except KafkaException as exception:
+            self._report(exception.args[0])
+
+    def _on_commit(self, error: KafkaError | None, offsets: list[TopicPartition]) -> None:
+        self.unsure.update((offset.topic, offset.partition) for offset in offsets if error or offset.error)
+
+    def _report(self, error: Any) -> None:
+        if error.code() in _DENIED:
+            raise SetupError(f"{error.str()}; grant this worker Read on the group {self._name} and its topics")
+        if error.fatal() or error.code() == KafkaError._FATAL:
+            raise SetupError(f"cannot take part in the group {self._name}: {error.str()}")
+        log.warning("Group %s: %s", self._name, error.str())

@@ -1,0 +1,188 @@
+"""Turns finished jobs into records that their topics will take: a result, or an error event and a dead letter."""
+
+import logging
+import uuid
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+from confluent_kafka import KafkaError, KafkaException, Message
+
+from inferstream import metrics
+from inferstream.errors import SetupError
+from inferstream.formats.base import Reply, source_of
+from inferstream.formats.dead_letter import dead_letter
+from inferstream.schemas.job import Job
+from inferstream.schemas.messages import Failure, Rejected
+from inferstream.schemas.names import quote
+from inferstream.streams.delivery import AtLeastOnce, Rewind
+from inferstream.streams.topics import Topics
+
+log = logging.getLogger(__name__)
+
+_FRAMING = 100
+"""More than the bytes that Kafka puts around a batch of one record."""
+_TOPIC_ERRORS = (KafkaError._UNKNOWN_TOPIC, KafkaError._UNKNOWN_PARTITION, KafkaError.TOPIC_AUTHORIZATION_FAILED)
+
+
+class Outbox:
+    """It is used by one thread only, and waits while the producer is full. Any method may raise `Rewind`."""
+
+    def __init__(self, delivery: AtLeastOnce, topics: Topics, own_topics: Collection[str]) -> None:
+        """`own_topics` are the configured ones. Callers name the others, which may come and go."""
+        self._delivery, self._topics, self._own_topics = delivery, topics, own_topics
+        self._bounced: list[tuple[Job, str, KafkaError]] = []
+
+    def answer(self, jobs: list[Job]) -> None:
+        reply_topics = set(map(attrgetter("request.reply_to"), jobs)) - {None}
+        self._topics.learn({*self._own_topics, *reply_topics})
+        for topic in (*self._own_topics, *reply_topics):
+            self._fit_batches(topic)
+        facts = {topic: self._topics[topic] for topic in self._own_topics}
+        limits = {topic: 0 if facts[topic].needs_key else facts[topic].limit for topic in facts}
+        produce, errors = self._delivery.begin().produce, []
+        for job in jobs:
+            if type(job.outcome) is not Failure:
+                try:
+                    topic, value, key, partition, headers = job.track.format.result(job)
+                    # The job's size is more than its key and headers take.
+                    if partition < 0 and len(value) + job.size < limits.get(topic, 0):
+                        produce(topic, value, key, headers=headers)
+                        continue
+                except Exception:  # Whatever it was, it happens again below and is dealt with.
+                    pass
+            self._answer_with_care(job)
+            produce = self._delivery.begin().produce
+            if type(job.outcome) is Failure:
+                errors.append(job)
+        _count(jobs, errors)
+
+    def answer_in_part(self, job: Job, sequence: int, output: Any) -> None:
+        """A partial reply that cannot be sent is dropped: the final one says why, or makes up for it."""
+        reply = job.track.format.partial(job, sequence, output)
+        if reply and not self._refusal(reply):
+            self._produce(reply, lambda error, message: None)
+
+    def flush(self) -> None:
+        """Waits until every job given to `answer` has a reply that the broker has acknowledged."""
+        self._delivery.flush()
+        while bounced := self._bounced:
+            self._bounced = []
+            for topic in {topic for _, topic, _ in bounced}:
+                self._topics.forget(topic)
+            for job, topic, error in bounced:
+                is_about_size = error.code() in (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
+                if not (is_about_size and self._topics[topic].limit < self._delivery.batch_bytes):
+                    _refuse(job, f"the broker refused the reply on {quote(topic)}: {error.str()}")
+                self._answer_with_care(job)
+            self._delivery.flush()
+
+    def reset(self) -> None:
+        """Follows a `Rewind`, whose cause may be that a topic has changed."""
+        self._delivery.reset()
+        self._bounced.clear()
+        for topic in self._own_topics:
+            self._topics.forget(topic)
+
+    def _answer_with_care(self, job: Job) -> None:
+        format = job.track.format
+        if type(job.outcome) is not Failure:
+            try:
+                reply = format.result(job)
+            except (TypeError, ValueError, OverflowError, RecursionError) as error:
+                job.outcome = Rejected("invalid_output", f"the output cannot be encoded: {error}").failure
+            else:
+                if reply is None or self._send(job, [reply]):
+                    return
+        if not self._send(job, format.error(job)):
+            _refuse(job, job.outcome.message)
+            self._require(job, format.error(job))
+        if job.outcome.code != "deadline_exceeded":
+            self._require(job, dead_letter(job, format))
+
+    def _send(self, job: Job, forms: Iterable[Reply]) -> bool:
+        """Sends the first form that its topic will take. If none, the job fails for that reason."""
+        for reply in forms:
+            refusal = self._refusal(reply)
+            if refusal is None:
+                self._produce(reply, None if reply[0] in self._own_topics else partial(self._on_bounce, job))
+                return True
+        assert refusal
+        job.outcome = refusal
+        return False
+
+    def _require(self, job: Job, forms: Iterable[Reply]) -> None:
+        failure = job.outcome
+        if not self._send(job, forms):
+            raise SetupError(
+                f"cannot record why {source_of(job.record)} failed ({failure.code}): {job.outcome.message}"
+            )
+
+    def _refusal(self, reply: Reply) -> Failure | None:
+        topic, value, key, partition, headers = reply
+        if partition >= self._topics[topic].partitions > 0:
+            self._topics.forget(topic, older_than=0.1)  # Partitions may have been added.
+        facts = self._topics[topic]
+        reason = facts.refusal
+        if not reason and partition >= facts.partitions:
+            reason = f"has no partition {partition}"
+        if reason:
+            return Failure("reply_topic_refused", f"the topic {quote(topic)} {reason}")
+        size = _FRAMING + len(value or b"") + len(key or b"")
+        size += sum(10 + len(name.encode()) + len(content or b"") for name, content in headers or ())
+        limits = {f"the topic {quote(topic)}": facts.limit, "`limits.memory`": self._delivery.largest_record}
+        for what, limit in limits.items():
+            if size > limit:
+                return Failure("too_large", f"the reply has {size} bytes; {what} allows at most {limit}")
+        return None
+
+    def _produce(self, reply: Reply, on_failure: Callable[[KafkaError | None, Message], None] | None) -> None:
+        topic, value, key, partition, _ = reply
+        headers: Any = reply[4]
+        self._fit_batches(topic)
+        if key is None and self._topics[topic].needs_key:
+            key = uuid.uuid4().bytes  # A compacted topic refuses a record without one.
+        is_refreshed = False
+        while True:
+            producer = self._delivery.begin()
+            try:
+                return producer.produce(topic, value, key, partition, on_failure, headers=headers)
+            except BufferError:
+                producer.poll(0.005)
+            except KafkaException as exception:
+                error = exception.args[0]
+                if on_failure is None or error.code() not in _TOPIC_ERRORS:
+                    raise Rewind(error.str()) from exception
+                if is_refreshed:
+                    return on_failure(error, Message(topic))
+                with suppress(KafkaException):  # The producer may remember a topic of that name that was deleted.
+                    producer.list_topics(topic, timeout=3)
+                is_refreshed = True
+
+    def _fit_batches(self, topic: str) -> None:
+        if 0 < (limit := self._topics[topic].limit) < self._delivery.batch_bytes + _FRAMING:
+            self._delivery.limit_batches(limit // 2)
+
+    def _on_bounce(self, job: Job, error: KafkaError | None, message: Message) -> None:
+        if error:
+            self._bounced.append((job, str(message.topic()), error))
+
+
+def _refuse(job: Job, message: str) -> None:
+    """Fails a job whose reply cannot go where it asked, so that its error event goes to the default place."""
+    job.outcome = Rejected("reply_topic_refused", message).failure
+    job.request.reply_to, job.partition = None, -1
+
+
+def _count(jobs: list[Job], errors: list[Job]) -> None:
+    answered = Counter(map(attrgetter("model"), jobs))
+    for (model, code), count in Counter((job.model, job.outcome.code) for job in errors).items():
+        metrics.ERRORS.labels(model, code).inc(count)
+        metrics.REQUESTS.labels(model, "error").inc(count)
+        answered[model] -= count
+        log.warning("%s for model %r, %d times; the dead letters say more", code, model, count)
+    for model, count in (+answered).items():
+        metrics.REQUESTS.labels(model, "ok").inc(count)

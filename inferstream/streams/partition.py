@@ -1,0 +1,45 @@
+"""A partition, for as long as this worker owns it."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from confluent_kafka import OFFSET_BEGINNING
+
+from inferstream.formats.base import Format
+from inferstream.streams.checkpoint import Checkpoint
+from inferstream.streams.ledger import Ledger
+
+PartitionKey = tuple[str, int]
+
+
+class Route(NamedTuple):
+    """How one topic is read."""
+
+    formats: list[Format]
+    start: Callable[[int], int] = lambda partition: OFFSET_BEGINNING
+    """The first offset of a partition for which the group has committed none. It may raise `KafkaException`."""
+    end: Mapping[int, int] | None = None
+    """For a bounded run, the offset before which each partition ends."""
+
+
+class Partition:
+    """The reader's thread moves `position` and the writer's keeps the `ledger`. After a rewind there is a new one."""
+
+    def __init__(self, key: PartitionKey, route: Route, checkpoint: Checkpoint) -> None:
+        self.key, self.formats = key, route.formats
+        self.end = None if route.end is None else route.end.get(key[1], 0)
+        names = {format.name for format in route.formats}
+        if not all(track.partition("/")[0] in names for track in checkpoint.backlogs):
+            # Those requests now belong to other tracks, and would pass for answered.
+            checkpoint = Checkpoint(checkpoint.offset)
+        self.ledger = Ledger(checkpoint)
+        self.position = checkpoint.offset
+        """The next offset to read."""
+
+    def __str__(self) -> str:
+        return f"{self.key[0]}:{self.key[1]}"
+
+
+def track_name(format: Format, model: str | None) -> str:
+    """It has the model as the request names it, which no change of the configuration can alter."""
+    return f"{format.name}/{model or ''}"

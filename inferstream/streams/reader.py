@@ -1,0 +1,171 @@
+"""The thread that turns records into jobs, as fast as there is memory for them."""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from itertools import groupby
+from operator import attrgetter
+from queue import SimpleQueue
+from typing import Any, Protocol
+
+from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
+
+from inferstream.errors import SetupError
+from inferstream.formats.base import Format, NotNow
+from inferstream.pipeline import Pipeline
+from inferstream.schemas.job import Job, Sink
+from inferstream.streams.fetcher import Fetcher
+from inferstream.streams.partition import Partition, track_name
+
+log = logging.getLogger(__name__)
+
+Tracks = list[tuple[str, Format, list[Job]]]
+
+
+class Bookkeeper(Sink, Protocol):
+    def admit(self, partition: Partition, position: int, tracks: Tracks, failed: list[Job]) -> None:
+        """Takes what was read up to `position`, before any of it can finish. `failed` are finished already."""
+
+    def restart(self, partition: Partition, offset: int) -> None:
+        """Forgets all about a partition whose log was cut back, and reads it from `offset`."""
+
+
+class Reader:
+    """`open`, `close` and `stop` may be called from any thread."""
+
+    def __init__(self, fetcher: Fetcher, pipeline: Pipeline) -> None:
+        self._fetcher, self._pipeline = fetcher, pipeline
+        self._orders: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._paused: dict[Partition, Callable[[], bool]] = {}
+        """Each with the test of whether it may go on."""
+        self._is_stopping = False
+
+    def open(self, partitions: list[Partition]) -> None:
+        self._orders.put(partial(self._fetcher.start, [p for p in partitions if p.end is None or p.position < p.end]))
+
+    def close(self, partitions: list[Partition]) -> None:
+        self._orders.put(partial(self._close, partitions))
+
+    def stop(self) -> None:
+        self._is_stopping = True
+
+    def run(self, writer: Bookkeeper) -> None:
+        self._writer = writer
+        while not self._is_stopping:
+            while not self._orders.empty():
+                self._orders.get()()
+            if resumed := [partition for partition, may_go_on in self._paused.items() if may_go_on()]:
+                self._paused = {partition: test for partition, test in self._paused.items() if partition not in resumed}
+                self._fetcher.start(resumed)
+            # Reading ahead gains nothing while all models are stocked. In the end it is done anyway, to find bad
+            # requests and deadlines behind a slow model, and because librdkafka's events must be served.
+            self._pipeline.wait_for_demand(0.25)
+            self._sort(self._fetcher.read(0.05))
+        self._fetcher.close()
+
+    def _close(self, partitions: list[Partition]) -> None:
+        self._fetcher.stop(partitions)
+        for partition in partitions:
+            self._paused.pop(partition, None)
+        keys = {partition.key for partition in partitions}
+        self._pipeline.withdraw(
+            lambda job: job.sink is self._writer and (job.record.topic(), job.record.partition()) in keys
+        )
+
+    def _sort(self, messages: list[Message]) -> None:
+        """Deals with the records of each partition together, and then with the events that followed them."""
+        events = list(filter(Message.error, messages))
+        if events:
+            messages = [message for message in messages if not message.error()]
+        runs: dict[Any, list[Message]] = defaultdict(list)
+        for topic, same_topic in groupby(messages, Message.topic):
+            for number, run in groupby(same_topic, Message.partition):
+                runs[topic, number] += run
+        fresh: dict[str, list[Job]] = defaultdict(list)
+        for key, records in runs.items():
+            if partition := self._fetcher.partitions.get(key):
+                self._take(partition, records, fresh)
+        for model, jobs in fresh.items():
+            self._pipeline.submit(model, jobs, self._writer)
+        for event in events:
+            self._handle(event)
+
+    def _take(self, partition: Partition, records: list[Any], fresh: dict[str, list[Job]]) -> None:
+        position = records[-1].offset() + 1
+        if partition.end is not None and position > partition.end:
+            records = [record for record in records if record.offset() < partition.end]
+        try:
+            tracks = [track for format in partition.formats for track in self._read(partition, format, records)]
+        except NotNow as reason:
+            log.warning("Partition %s waits: %s", partition, reason)
+            retry_at = time.monotonic() + 1
+            return self._pause(partition, lambda: time.monotonic() > retry_at)
+        for model in {jobs[0].model for _, _, jobs in tracks} - fresh.keys():
+            # To pause throws away what was fetched ahead, so a model that is just about to make room is given a moment.
+            if not self._pipeline.has_room(model, wait=0 if self._paused else 0.05):
+                return self._pause(partition, partial(self._pipeline.has_room, model, ample=True))
+        self._advance(partition, position, tracks, fresh)
+
+    def _read(self, partition: Partition, format: Format, records: list[Any]) -> Tracks:
+        jobs = format.read(records)
+        by_model: dict[str | None, list[Job]] = defaultdict(list)
+        for model, run in groupby(jobs, attrgetter("request.model")):
+            by_model[model] += run
+        tracks = [(track_name(format, model), format, group) for model, group in by_model.items()]
+        if partition.position < (inherited := partition.ledger.inherited).read:
+            for name, _, group in tracks:
+                group[:] = [job for job in group if not inherited.is_answered(name, job.record.offset())]
+        return [track for track in tracks if track[2]]
+
+    def _advance(self, partition: Partition, position: int, tracks: Tracks, fresh: dict[str, list[Job]]) -> None:
+        if partition.end is not None and position >= partition.end:
+            position = partition.end
+            self._fetcher.stop([partition])
+        partition.position = position
+        failed = []
+        for _, _, jobs in tracks:
+            failed += [job for job in jobs if job.outcome is not None]
+            fresh[jobs[0].model] += jobs
+        self._writer.admit(partition, position, tracks, failed)
+
+    def _pause(self, partition: Partition, may_go_on: Callable[[], bool]) -> None:
+        self._fetcher.stop([partition])
+        self._paused[partition] = may_go_on
+
+    def _handle(self, event: Any) -> None:
+        error, partition = event.error(), self._fetcher.partitions.get((event.topic(), event.partition()))
+        if error.code() == KafkaError._PARTITION_EOF:
+            if partition and event.offset() > partition.position:  # past transaction markers and aborted records
+                self._advance(partition, event.offset(), [], {})
+        elif error.code() == KafkaError._AUTO_OFFSET_RESET:
+            if partition:
+                self._find_place(partition)
+        elif error.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
+            raise SetupError(f"the topic {event.topic()} may not be read; grant this worker Read on it")
+        elif error.fatal():
+            raise KafkaException(error)
+        else:
+            log.warning("Cannot fetch %s: %s", partition or event.topic(), error.str())
+
+    def _find_place(self, partition: Partition) -> None:
+        """The broker does not have the offset that is next, or could not be asked where the log starts."""
+        self._pause(partition, lambda: True)
+        try:
+            first, end = self._fetcher.consumer.get_watermark_offsets(TopicPartition(*partition.key), timeout=3)
+        except (KafkaException, TypeError):  # It returns None when time runs out.
+            return
+        if 0 <= partition.position < first:
+            log.error(
+                "REQUESTS WERE LOST: offsets %d to %d of %s were deleted before they were read; raise its retention",
+                *(partition.position, first - 1, partition),
+            )
+            self._advance(partition, first, [], {})
+        elif partition.position > end:
+            log.error(
+                "The log of %s ends at %d, before the group's %d: it was recreated or cut back, and is read anew",
+                *(partition, end, partition.position),
+            )
+            del self._paused[partition]
+            self._writer.restart(partition, first)

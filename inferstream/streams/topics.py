@@ -1,0 +1,133 @@
+"""What the broker says of the topics that we write.
+
+librdkafka fails a whole batch that is too large for its topic, and holds up `flush` for a topic that does not exist.
+So every record is checked against these facts before it is produced.
+"""
+
+import logging
+import time
+from collections.abc import Collection
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from confluent_kafka import KafkaError, KafkaException, TopicCollection
+from confluent_kafka.admin import AclOperation, AdminClient, ConfigResource, NewTopic, ResourceType
+
+from inferstream.errors import SetupError
+from inferstream.schemas.config import TopicsConfig
+
+log = logging.getLogger(__name__)
+
+_BROKER_DEFAULT_LIMIT = 1_048_588
+_REQUEST_SECONDS = 3
+_REFUSALS = {
+    KafkaError.UNKNOWN_TOPIC_OR_PART: "does not exist",
+    KafkaError.TOPIC_EXCEPTION: "is not a valid name",
+    KafkaError.TOPIC_AUTHORIZATION_FAILED: "may not be written",
+}
+
+
+class TopicFacts(NamedTuple):
+    learnt_at: float
+    refusal: str | None = None
+    partitions: int = 0
+    limit: int = 0
+    """The largest batch, and so the largest record, in bytes."""
+    needs_key: bool = False
+
+    def is_fresh(self, now: float) -> bool:
+        return now - self.learnt_at < (0.1 if self.refusal else 30)  # A caller may be about to create its topic.
+
+
+class Topics:
+    """A cache for one thread. Its look-ups wait out an outage of the broker."""
+
+    def __init__(self, admin: AdminClient) -> None:
+        self._admin = admin
+        self._facts: dict[str, TopicFacts] = {}
+
+    def __getitem__(self, topic: str) -> TopicFacts:
+        if topic not in self._facts:
+            self.learn([topic])
+        return self._facts[topic]
+
+    def learn(self, topics: Collection[str]) -> None:
+        """Looks up, together, those of `topics` that are unknown or have been known for too long."""
+        now = time.monotonic()
+        if len(self._facts) > 10_000:
+            self._facts = {topic: facts for topic, facts in self._facts.items() if facts.is_fresh(now)}
+        while stale := [t for t in topics if t not in self._facts or not self._facts[t].is_fresh(now)]:
+            try:
+                self._look_up(stale)
+            except KafkaException as error:
+                log.warning("Waiting for Kafka to describe the topic %s: %s", stale[0], error.args[0].str())
+                time.sleep(0.2)
+
+    def forget(self, topic: str, older_than: float = 0) -> None:
+        if topic in self._facts and time.monotonic() - self._facts[topic].learnt_at >= older_than:
+            del self._facts[topic]
+
+    def prepare(self, read: Collection[str], written: Collection[str], config: TopicsConfig) -> None:
+        """Creates the missing topics where that is allowed. Raises `SetupError` if any cannot be used."""
+        self.learn([*read, *written])
+        missing = sorted(topic for topic in {*read, *written} if self[topic].refusal == "does not exist")
+        if missing and not config.create:
+            raise SetupError(
+                f"these topics do not exist: {', '.join(missing)}; create them, or set `create = true` under [topics]"
+            )
+        if missing:
+            self._create(missing, config, max(_BROKER_DEFAULT_LIMIT, *(self[topic].limit for topic in read)))
+        for topic in written:
+            if refusal := self[topic].refusal:
+                raise SetupError(f"the topic {topic} {refusal}; grant this worker Write and Describe on it")
+
+    def _create(self, topics: list[str], config: TopicsConfig, largest_request: int) -> None:
+        # A dead letter is its request and a little more.
+        options = {config.dead_letters: {"max.message.bytes": str(largest_request + 16_384)}}
+        new = [NewTopic(topic, config.partitions, config=options.get(topic, {})) for topic in topics]
+        for topic, created in self._admin.create_topics(new).items():
+            try:
+                self._wait(created)
+                log.info("Created the topic %s", topic)
+            except KafkaException as error:
+                if error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
+                    raise SetupError(f"cannot create the topic {topic}: {error.args[0].str()}") from error
+        while any(self[topic].refusal == "does not exist" for topic in topics):  # Brokers hear of it a moment later.
+            time.sleep(0.05)
+            self.learn(topics)
+
+    def _look_up(self, topics: list[str]) -> None:
+        described = self._admin.describe_topics(
+            TopicCollection(topics), include_authorized_operations=True, request_timeout=_REQUEST_SECONDS
+        )
+        resources = [ConfigResource(ResourceType.TOPIC, topic) for topic in topics]
+        configs = self._admin.describe_configs(resources, request_timeout=_REQUEST_SECONDS)
+        for topic, resource in zip(topics, resources, strict=True):
+            try:
+                description = self._wait(described[topic])
+            except KafkaException as error:
+                if error.args[0].code() not in _REFUSALS:
+                    raise
+                self._facts[topic] = TopicFacts(time.monotonic(), _REFUSALS[error.args[0].code()])
+                continue
+            try:
+                settings = {name: entry.value for name, entry in self._wait(configs[resource]).items()}
+            except KafkaException as error:
+                if error.args[0].code() not in _REFUSALS:
+                    raise
+                settings = {}
+            operations = description.authorized_operations
+            is_denied = bool(operations) and not {AclOperation.WRITE, AclOperation.ALL} & set(operations)
+            self._facts[topic] = TopicFacts(
+                learnt_at=time.monotonic(),
+                refusal="may not be written" if is_denied else None,
+                partitions=len(description.partitions),
+                limit=int(settings.get("max.message.bytes", _BROKER_DEFAULT_LIMIT)),
+                needs_key="compact" in settings.get("cleanup.policy", ""),
+            )
+
+    def _wait(self, future: Future[Any]) -> Any:
+        try:
+            return future.result()
+        finally:
+            self._admin.poll(0)  # serves its error and log callbacks

@@ -1,0 +1,117 @@
+"""The worker: a reader, the pipeline and a writer.
+
+Kafka -> reader -> format -> lane -> codec -> Triton -> codec -> ledger -> format -> outbox -> Kafka -> commit
+"""
+
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from functools import partial
+
+from confluent_kafka.admin import AdminClient
+
+from inferstream.errors import SetupError
+from inferstream.pipeline import Pipeline
+from inferstream.schemas.config import Config
+from inferstream.streams.clients import client_options
+from inferstream.streams.delivery import AtLeastOnce, ExactlyOnce
+from inferstream.streams.fetcher import Fetcher
+from inferstream.streams.outbox import Outbox
+from inferstream.streams.partition import Route
+from inferstream.streams.reader import Reader
+from inferstream.streams.routes import routes_of
+from inferstream.streams.topics import Topics
+from inferstream.streams.writer import Writer
+
+log = logging.getLogger(__name__)
+
+_LAST_COMMIT_SECONDS = 15
+
+
+class Worker:
+    """Runs on threads of its own from `start` until `stop`, or until a fault that waiting cannot cure."""
+
+    def __init__(self, config: Config, routes: Mapping[str, Route] | None = None) -> None:
+        if not config.models:
+            raise SetupError("no model is configured; add a [models.NAME] table, which may be empty")
+        self.config = config
+        self.routes = routes_of(config) if routes is None else routes
+        self.ended: Future[None] = Future()
+        """Done once it has stopped. If a fault stopped it, that is the exception."""
+        self.pipeline = Pipeline(config, self._crash)
+        self.writer: Writer | None = None
+        """None until Kafka has been reached."""
+        self._reader: Reader | None = None
+        self._is_stopping = False
+        self._starting = threading.Lock()
+
+    def start(self) -> None:
+        """Returns at once: either server may be down for now."""
+        self._spawn("writer", self._run)
+
+    def stop(self) -> None:
+        """Finishes the batches under way, commits and leaves the group. Raises what ended the worker, if anything."""
+        with self._starting:
+            self._is_stopping = True
+        if self.writer and self._reader and not self.ended.done():
+            self._reader.stop()
+            self.pipeline.drain(self.config.limits.drain)
+            self.writer.stop()
+            with suppress(TimeoutError):
+                self.ended.exception(_LAST_COMMIT_SECONDS)
+            self._crash(SetupError("stopped without a last commit, since Kafka is out of reach; replies may repeat"))
+        self.pipeline.close()
+        with suppress(InvalidStateError):
+            self.ended.set_result(None)
+        self.ended.result()
+
+    def _run(self) -> None:
+        kafka, budget = self.config.kafka, self.pipeline.budget
+        self.pipeline.start(self._neighbours())
+        admin = AdminClient(client_options(kafka, {}))
+        topics = Topics(admin)
+        written = {topic for route in self.routes.values() for format in route.formats for topic in format.topics}
+        topics.prepare(self.routes.keys(), written, self.config.topics)
+        delivery = (ExactlyOnce if kafka.delivery == "exactly_once" else AtLeastOnce)(kafka, budget.unsent)
+        outbox = Outbox(delivery, topics, written)
+        with self._starting:
+            if self._is_stopping:
+                return
+            self._reader = reader = Reader(Fetcher(kafka, budget.prefetch), self.pipeline)
+            self.writer = Writer(
+                kafka, admin, self.routes, pipeline=self.pipeline, reader=reader, delivery=delivery, outbox=outbox
+            )
+        reading = self._spawn("reader", partial(reader.run, self.writer))
+        log.info("Reading %s as the group %s", ", ".join(self.routes), kafka.group)
+        self.writer.run()
+        reading.join(1)
+        with suppress(InvalidStateError):
+            self.ended.set_result(None)
+
+    def _neighbours(self) -> dict[str, set[str]]:
+        neighbours: dict[str, set[str]] = defaultdict(set)
+        for route in self.routes.values():
+            models = {model for format in route.formats for model in format.models}
+            for model in models:
+                neighbours[model] |= models - {model}
+        return neighbours
+
+    def _spawn(self, name: str, work: Callable[[], None]) -> threading.Thread:
+        def guarded() -> None:
+            try:
+                work()
+            except BaseException as error:
+                self._crash(error)
+
+        thread = threading.Thread(target=guarded, name=name, daemon=True)
+        thread.start()
+        return thread
+
+    def _crash(self, error: BaseException) -> None:
+        with suppress(InvalidStateError):
+            self.ended.set_exception(error)
+        if self._reader:
+            self._reader.stop()
