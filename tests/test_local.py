@@ -134,6 +134,19 @@ def test_sigterm_while_starting_leaves_nothing(tmp_path):
     assert list(dev.scratch.iterdir()) == []
 
 
+def test_a_first_run_without_a_network_fails_clearly(tmp_path):
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        proxy = f"http://127.0.0.1:{refusing.getsockname()[1]}"
+        offline = {"https_proxy": proxy, "no_proxy": "", "UV_OFFLINE": "1", "HF_HUB_OFFLINE": "1"}
+        with Command(tmp_path, "-m", "inferstream", "demo", XDG_CACHE_HOME=str(tmp_path), **offline) as demo:
+            output, _ = demo.process.communicate()
+
+    assert demo.process.returncode == 1
+    assert re.search("^Error: (cannot download|`uv )", output, re.MULTILINE)
+    assert "Traceback" not in output
+
+
 def test_children_and_their_files_do_not_outlive_a_killed_parent(tmp_path):
     parent = (
         "import pathlib, time; from inferstream.local.process import Process;"

@@ -3,13 +3,15 @@
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from tempfile import NamedTemporaryFile
+from tempfile import TemporaryDirectory
 
 import platformdirs
 from filelock import FileLock
 from uv import find_uv_bin
 
 from inferstream.local.process import Process
+
+_UV = find_uv_bin()  # here, because before Python 3.12 two threads cannot be the first to use sysconfig
 
 
 def cache_root() -> Path:
@@ -31,6 +33,7 @@ def cached(name: str, fill: Callable[[Path], object]) -> Path:
 
 def uv(*arguments: str | Path) -> str:
     """Run uv, away from any project in the working directory, and return its output."""
-    with NamedTemporaryFile() as log:
+    with TemporaryDirectory() as scratch:
         name = f"`uv {' '.join(map(str, arguments))}`"
-        return Process(name, [find_uv_bin(), *arguments], Path(log.name), directory=cache_root()).finish(timeout=3600)
+        job = Process(name, [_UV, *arguments], Path(scratch, "uv.log"), directory=cache_root())
+        return job.finish(timeout=3600)

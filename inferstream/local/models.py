@@ -7,8 +7,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from httpx import HTTPError
+from huggingface_hub import hf_hub_download
+from huggingface_hub.utils.tqdm import disable_progress_bars
+from safetensors.numpy import load_file
+
+from inferstream.engines import Profile, Recipe, build
 from inferstream.errors import SetupError
 from inferstream.local.cache import cached, uv
+from inferstream.local.resnet import assemble
 
 DEMO_DEPTH = 50
 
@@ -35,11 +42,7 @@ def resnet_onnx(depth: int = 18) -> Path:
     Beside it lie `labels.txt` and the model's own `preprocessor_config.json`.
     """
 
-    def build(folder: Path) -> None:
-        from safetensors.numpy import load_file
-
-        from inferstream.local.resnet import assemble
-
+    def convert(folder: Path) -> None:
         _download(f"microsoft/resnet-{depth}", folder, "config.json", "preprocessor_config.json", "model.safetensors")
         weights = folder / "model.safetensors"
         (folder / "resnet.onnx").write_bytes(assemble(load_file(weights)).SerializeToString())
@@ -48,7 +51,7 @@ def resnet_onnx(depth: int = 18) -> Path:
         first_names = [labels[str(index)].split(",")[0] for index in range(len(labels))]
         (folder / "labels.txt").write_text("\n".join(first_names) + "\n", encoding="utf-8")
 
-    return cached(f"resnet-{depth}", build) / "resnet.onnx"
+    return cached(f"resnet-{depth}", convert) / "resnet.onnx"
 
 
 def minilm_onnx() -> Path:
@@ -81,8 +84,6 @@ def photographs() -> list[Path]:
 
 def write_repository(repository: Path) -> dict[str, Any]:
     """Add `resnet` and `minilm` to a repository for the local Triton, and return their `[models]` tables."""
-    from inferstream.engines import Profile, Recipe, build
-
     resnet, minilm = resnet_onnx(DEMO_DEPTH), minilm_onnx()
     build(resnet, repository, Recipe(max_batch=32), target="cpu")
     tokens = Profile(shapes=dict.fromkeys(["input_ids", "attention_mask", "token_type_ids"], "1:256"))
@@ -94,12 +95,9 @@ def write_repository(repository: Path) -> dict[str, Any]:
 
 
 def _download(repository: str, folder: Path, *files: str) -> None:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
     disable_progress_bars()  # they would tear the caller's own display
     for file in files:
         try:
             hf_hub_download(repository, file, revision=_REVISIONS[repository], local_dir=folder)
-        except OSError as error:
+        except (OSError, HTTPError) as error:
             raise SetupError(f"cannot download {file} of {repository} from the Hugging Face hub: {error}") from error
