@@ -138,7 +138,7 @@ class FileFeed(Feed):
 
     def __init__(self, config: ModelConfig, model: Signature, limits: Limits, *, takes_text: bool) -> None:
         self.Input = ImageOrTextInput if takes_text and not config.image else ImageInput
-        self.model = model.with_batch_axis() if any(len(spec.dims) == 2 for spec in model.inputs) else model
+        self.model = model
         self._spec = bind_inputs(config, self.model.inputs, {"image": Role("BYTES")})["image"]
         if self._spec.fixed_elements != 1:
             raise Misfit("task: a model that takes files needs an input BYTES [1]")

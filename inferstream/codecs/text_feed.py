@@ -27,6 +27,7 @@ TOKEN_ROLES = {
 }
 _POOLINGS = {"mean_tokens": "mean", "cls_token": "cls", "max_tokens": "max", "lasttoken": "last"}
 _CALL_TOKENS = 512  # The padding that costs about as much as one more call.
+_TYPICAL_TOKENS = 64  # What memory is reserved for. Requests with longer texts are spread over more calls.
 
 
 class TextSettings:
@@ -105,7 +106,7 @@ class TokenFeed(Feed):
         if self._limit <= len(self._encode("")):
             raise Misfit(f"max_tokens: {self._limit} leaves no room beside the special tokens")
         self._cut, self._cut_later = tokenizers.Truncation(self._limit), tokenizers.Truncation(self._limit + 1)
-        self.extent = self._limit
+        self.extent = self._limit if ids.is_fixed else min(self._limit, _TYPICAL_TOKENS)
         self.request_bytes = self._limit * (40 + 8 * len(self._inputs))
 
     def encode(self, input: TextInput, load: Load) -> Sample:
@@ -127,10 +128,12 @@ class TokenFeed(Feed):
         if self._ranges:
             lengths = list(map(self._padded, lengths))
         allowance = _CALL_TOKENS if "attention_mask" in self._inputs else 0
+        most_tokens = self.extent * max(len(samples), 32)
         group: list[int] = []
         longest = 0
         for index in sorted(range(len(samples)), key=lengths.__getitem__):
-            if len(group) == rows or (lengths[index] - longest) * len(group) > allowance:
+            is_full = len(group) == rows or lengths[index] * (len(group) + 1) > most_tokens
+            if group and (is_full or (lengths[index] - longest) * len(group) > allowance):
                 yield group
                 group = []
             group.append(index)

@@ -37,6 +37,9 @@ class YoloDetector(Detector):
     def __init__(self, config: ModelConfig, model: Signature, limits: Limits) -> None:
         super().__init__(config, model, limits)
         dims = self.outputs["predictions"].dims
+        others = [spec for spec in self.feed.model.outputs if spec not in self.outputs.values()]
+        if len(others) == 1 and len(others[0].dims) == 3:
+            raise Misfit('task: the model has mask prototypes; set "instance_segmentation"')
         self._head = _recognise(dims, self.feed.largest) if config.head == "yolo" else config.head
         values = dims[0 if self._head == "yolov8" else 1]
         self._first_class = 4 if self._head == "yolov8" else 5

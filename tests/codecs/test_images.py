@@ -1,0 +1,287 @@
+"""What a model is fed, against Pillow's and NumPy's plain way of preparing it."""
+
+import base64
+import io
+import json
+import struct
+import threading
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from inferstream.codecs.picture import Room
+from inferstream.errors import SetupError
+from inferstream.schemas.config import Limits
+from inferstream.schemas.signature import Bounds
+from inferstream.schemas.tensor import DTYPES
+from tests.codecs.kit import IMAGENET, blank, codec_for, fed, job, photograph, run, saved, signature
+
+
+def pixels_codec(width=64, height=48, limits=None, **image):
+    model = f"x UINT8 {height} {width} 3 -> y FP32 2"
+    return codec_for(model, limits, task="classification", image={"resize": "stretch"} | image)
+
+
+def upright(file):
+    return ImageOps.exif_transpose(Image.open(io.BytesIO(file))).convert("RGB")
+
+
+def difference(ours, reference):
+    return abs(ours.astype(float) - np.asarray(reference, float)).mean()
+
+
+@pytest.mark.parametrize(
+    "size", [(224, 224), (448, 448), (150, 100), (451, 300), (640, 480), (1921, 1083), (3000, 230)]
+)
+@pytest.mark.parametrize("filter", ["bilinear", "bicubic", "lanczos"])
+def test_the_fast_way_stays_near_pillow_and_the_exact_way_equals_it(size, filter):
+    file = saved(photograph("coffee.png", size), "JPEG", quality=90)
+    reference = upright(file).resize((224, 224), Image.Resampling[filter.upper()])
+    assert difference(fed(pixels_codec(224, 224, filter=filter), {"image": file}), reference) < 1.6
+    assert difference(fed(pixels_codec(224, 224, filter=filter, exact=True), {"image": file}), reference) == 0
+
+
+def test_fine_stripes_do_not_alias():
+    stripes = np.tile(127 + 100 * np.sin(np.arange(400) * 2.8), (400, 1)).astype(np.uint8)
+    file = saved(Image.fromarray(stripes), "JPEG", quality=100)
+    assert fed(pixels_codec(224, 224), {"image": file})[:, 4:-4].std() < 12
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
+def test_a_picture_is_turned_upright_before_it_is_cropped(orientation, format):
+    stored = photograph(size=(301, 203))  # Odd, so that the last decoded pixel is a partial one.
+    file = saved(stored, format, orientation, **{"JPEG": {"quality": 95}, "WEBP": {"lossless": True}}.get(format, {}))
+    turned = upright(saved(stored, "PNG", orientation))
+    size = (71, 48) if turned.width > turned.height else (48, 71)
+    left, top = (size[0] - 40) // 2, (size[1] - 40) // 2
+    reference = turned.resize(size, Image.Resampling.BILINEAR).crop((left, top, left + 40, top + 40))
+    assert difference(fed(pixels_codec(40, 40, resize="crop", shortest_edge=48), {"image": file}), reference) < 2.5
+
+
+def palette_with_hole():
+    image = Image.new("P", (8, 8), 1)
+    image.putpalette([0, 0, 0, 9, 9, 9])
+    image.info["transparency"] = 1
+    return image
+
+
+@pytest.mark.parametrize(
+    ("image", "format", "colour"),
+    [
+        *[
+            (Image.new("RGB", (8, 8), (200, 30, 90)), f, (200, 30, 90))
+            for f in ("JPEG", "PNG", "TIFF", "WEBP", "GIF", "BMP")
+        ],
+        (Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "JPEG", (255, 0, 0)),
+        (Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "TIFF", (255, 0, 0)),
+        (Image.new("L", (8, 8), 77), "JPEG", (77, 77, 77)),
+        (Image.new("1", (8, 8), 1), "PNG", (255, 255, 255)),
+        (Image.new("I;16", (8, 8), 32768), "PNG", (128, 128, 128)),
+        (Image.fromarray(np.full((8, 8), 16384, ">u2")), "TIFF", (64, 64, 64)),
+        (Image.new("RGBA", (8, 8), (255, 0, 0, 128)), "PNG", (128, 0, 127)),
+        (Image.new("LA", (8, 8), (0, 0)), "PNG", (0, 0, 255)),
+        (palette_with_hole(), "PNG", (0, 0, 255)),
+        (palette_with_hole(), "GIF", (0, 0, 255)),
+    ],
+    ids=lambda value: getattr(value, "mode", None),
+)
+def test_every_colour_mode_becomes_rgb(image, format, colour):
+    pixels = fed(pixels_codec(background=[0, 0, 255]), {"image": saved(image, format)})
+    assert abs(pixels - np.array(colour)).max() <= 3
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda file: base64.b64encode(file).decode(),
+        lambda file: base64.encodebytes(file).decode().replace("\n", "\r\n"),
+        lambda file: base64.urlsafe_b64encode(file).decode().rstrip("="),
+        lambda file: "data:image/png;base64," + base64.b64encode(file).decode(),
+    ],
+)
+@pytest.mark.parametrize("field", ["image", "image_base64"])
+def test_base64_as_clients_write_it(write, field):
+    image = photograph(size=(64, 48))
+    assert difference(fed(pixels_codec(), job({field: write(saved(image) + b"\0")}, is_json=True)), image) == 0
+
+
+@pytest.mark.parametrize("model", ["x UINT8 48 64 3 -> y FP32 2", "x BYTES 1 -> y FP32 2"])
+@pytest.mark.filterwarnings("ignore:Tag data")
+def test_a_cut_off_file_fails_alone(model):
+    image = photograph(size=(160, 120))
+    files = [saved(image, format) for format in ("JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF")]
+    files += [saved(image, "JPEG", progressive=True), saved(image.convert("CMYK"), "JPEG"), saved(image, "JPEG", 6)]
+    cut = [file[: len(file) * part // 100] for file in files for part in (1, 50, 95)]
+    cut += [file[: len(file) * 3 // 4] + b"\xff\xd9" for file in (files[0], *files[-2:])]  # Closed properly, yet short.
+    codec = codec_for(model, task="classification", labels=["a", "b"])
+    answers = run(codec, lambda x: np.zeros((len(x), 2)), *({"image": file} for file in cut + files))
+    assert [answer.code for answer in answers[: len(cut)]] == ["invalid_input"] * len(cut)
+    assert [answer["score"] for answer in answers[len(cut) :]] == [0.5] * len(files)
+
+
+def test_stray_bytes_and_damaged_metadata_are_harmless():
+    file = saved(photograph(size=(64, 48)), "JPEG")
+    stray = file.replace(b"\xff\xda", b"\0\0\0\xff\xda", 1)
+    bad_exif = file[:2] + b"\xff\xe1\x00\x10Exif\0\0nonsense" + file[2:]
+    for variant in (stray, bad_exif):
+        assert difference(fed(pixels_codec(), {"image": variant}), upright(file)) < 0.1
+
+
+@pytest.mark.parametrize("side", [12_000, 60_000])
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_too_many_pixels_are_refused_from_the_header(side):
+    file = saved(Image.new("L", (1, 1)))
+    header = b"IHDR" + struct.pack(">II", side, side) + file[24:29]
+    huge = file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:]
+    assert fed(pixels_codec(), {"image": huge}).code == "too_large"
+    assert fed(pixels_codec(limits=Limits(pixels=99)), blank(10, 10)).code == "too_large"
+
+
+@pytest.mark.parametrize("resize", ["stretch", "crop", "letterbox"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+@pytest.mark.parametrize("size", [(1, 1), (60_000, 1), (2, 40_000)])
+def test_extreme_shapes(resize, format, size):
+    pixels = fed(pixels_codec(resize=resize), {"image": saved(Image.new("L", size, 200), format)})
+    assert pixels.shape == (48, 64, 3)
+    assert pixels.max() == 200
+
+
+@pytest.mark.parametrize(
+    ("input", "cause"),
+    [
+        ({}, "exactly one"),
+        ({"image": b"x", "ref": "sha256:0"}, "exactly one"),
+        ({"image": b""}, "no JPEG"),
+        ({"image": b"<html>"}, "<html>"),
+        ({"image": 5}, "bytes of a file"),
+        ({"image": "https://example.com/cat.jpg"}, "image_url"),
+        ({"image_url": "file:///cat.jpg"}, "http://"),
+        ({"ref": "http://example.com/"}, "sha256:"),
+        ({"imgae": b"x"}, "'image'"),
+        ({"image": saved(Image.new("F", (2, 2)), "TIFF")}, "8 or 16 bits"),
+    ],
+)
+def test_bad_input_names_its_cause(input, cause):
+    failure = fed(pixels_codec(), input)
+    assert failure.code == "invalid_input"
+    assert cause in failure.message
+
+
+@pytest.mark.parametrize("input", [{"ref": "sha256:00"}, {"image_url": "https://example.com/cat.png"}])
+def test_a_request_waits_for_content_that_it_refers_to(input):
+    request, image, (address,) = job(input), photograph(size=(64, 48)), input.values()
+    assert fed(pixels_codec(), request) is None
+    assert request.content == {address: None}
+    request.content[address] = saved(image)
+    assert difference(fed(pixels_codec(), request), image) == 0
+
+
+@pytest.mark.parametrize("datatype", ["FP16", "BF16", "FP32", "FP64", "UINT8"])
+@pytest.mark.parametrize("dims", ["3 48 64", "48 64 3", "1 48 64", "48 64 1"])
+@pytest.mark.parametrize("channels", ["rgb", "bgr"])
+def test_layout_and_datatype_come_from_the_model(datatype, dims, channels):
+    image, is_grey = photograph(size=(64, 48)), "1" in dims.split()
+    table = {"resize": "stretch", "channels": channels} | ({} if datatype == "UINT8" else IMAGENET)
+    tensor = fed(
+        codec_for(f"x {datatype} {dims} -> y FP32 2", task="classification", image=table), {"image": saved(image)}
+    )
+    expected = np.atleast_3d(image.convert("L") if is_grey else image).astype(float)
+    if datatype != "UINT8":
+        expected = (expected / 255 - IMAGENET["mean"][: expected.shape[2]]) / IMAGENET["std"][: expected.shape[2]]
+    expected = expected[..., :: -1 if channels == "bgr" else 1]
+    assert tensor.dtype == DTYPES[datatype]
+    tolerance = (1 if datatype == "UINT8" else 0.03) if is_grey else 0.01 if "16" in datatype else 1e-6
+    channels_last = tensor if dims.startswith("48") else tensor.transpose(1, 2, 0)
+    np.testing.assert_allclose(channels_last.astype(float), expected, rtol=0, atol=tolerance)
+
+
+def test_letterbox_pads_evenly_or_at_the_end():
+    white = {"image": saved(Image.new("L", (128, 32), 255), "JPEG")}
+    assert fed(pixels_codec(resize="letterbox"), white)[:, 0, 0].tolist() == [114] * 16 + [255] * 16 + [114] * 16
+    assert (
+        fed(pixels_codec(resize="letterbox", align="start", fill=0), white)[:, 0, 0].tolist() == [255] * 16 + [0] * 32
+    )
+
+
+def test_fit_keeps_proportions_within_the_engines_profile():
+    model = signature("x FP32 3 32 -1 -> y FP32 2", profiles=({"x": Bounds((3, 32, 40), (3, 32, 200))},))
+    codec = codec_for(model, task="classification", image={"resize": "fit"})
+    assert [fed(codec, blank(width, 64)).shape for width in (20, 200, 900)] == [(3, 32, 40), (3, 32, 100), (3, 32, 200)]
+
+
+@pytest.mark.parametrize(
+    ("model", "shape"),
+    [
+        ("x UINT8 1 3 8 8 -> y FP32 1 2", (1, 3, 8, 8)),
+        ("x UINT8 1 3 8 8 -> y FP32 2", (1, 3, 8, 8)),
+        ("x UINT8 8 8 3 -> y FP32 2", (8, 8, 3)),
+    ],
+)
+def test_models_without_batching(model, shape):
+    model = signature(model, max_batch=0)
+
+    def network(x):
+        assert x.shape == shape
+        return np.float32([0, 1]).reshape(model.outputs[0].dims)
+
+    answers = run(codec_for(model, task="classification"), network, blank(5, 5), blank(9, 9))
+    assert [answer["category"] for answer in answers] == ["1", "1"]
+
+
+def test_an_ensemble_gets_plain_jpeg_untouched_and_the_rest_upright_and_lossless():
+    codec, image = codec_for("x BYTES 1 -> y FP32 2", task="classification"), photograph(size=(40, 20))
+    assert fed(codec, {"image": saved(image, "JPEG")})[0] == saved(image, "JPEG")
+    for file in (saved(image, "JPEG", 6), saved(image.convert("CMYK"), "JPEG"), saved(image, "GIF")):
+        sent = Image.open(io.BytesIO(fed(codec, {"image": file})[0]))
+        assert (sent.mode, dict(sent.getexif())) == ("RGB", {})
+        assert difference(np.asarray(sent), upright(file)) == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "resized", "cropped"),
+    [
+        ({"size": 32, "resample": 2}, (32, 32), (32, 32)),
+        ({"size": {"height": 20, "width": 30}, "resample": 3}, (30, 20), (30, 20)),
+        ({"size": 28, "crop_pct": 0.875, "resample": 3}, (48, 32), (28, 28)),
+        ({"size": {"shortest_edge": 40}, "do_center_crop": True, "crop_size": 32, "resample": 1}, (60, 40), (32, 32)),
+        ({"size": {"shortest_edge": 80, "longest_edge": 90}, "resample": 2}, (90, 60), (90, 60)),
+    ],
+)
+def test_a_preprocessor_config_stands_in_for_the_table(tmp_path, settings, resized, cropped):
+    values = {"do_normalize": True, "image_mean": [0.5, 0.4, 0.3], "image_std": [0.5, 0.5, 0.5]}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings | values))
+    image = photograph(size=(150, 100))
+    left, top = (resized[0] - cropped[0]) // 2, (resized[1] - cropped[1]) // 2
+    reference = image.resize(resized, settings["resample"]).crop((left, top, left + cropped[0], top + cropped[1]))
+    codec = codec_for("x FP32 3 -1 -1 -> y FP32 2", task="classification", image=str(tmp_path))
+    expected = (np.asarray(reference) / 255 - values["image_mean"]) / 0.5
+    np.testing.assert_allclose(fed(codec, {"image": saved(image)}).transpose(1, 2, 0), expected, atol=0.009)
+
+
+def test_a_preprocessor_that_cannot_be_followed_is_refused(tmp_path):
+    (tmp_path / "preprocessor_config.json").write_text('{"size": 384, "keep_aspect_ratio": true}')
+    with pytest.raises(SetupError, match=r"^image: .*keep_aspect_ratio"):
+        codec_for("x FP32 3 384 384 -> y FP32 2", task="classification", image=str(tmp_path))
+
+
+def test_large_decodings_take_turns():
+    room, inside, peaks = Room(100), [], []
+
+    def decode(size):
+        for _ in range(20):
+            with room.taken(size):
+                inside.append(size)
+                threading.Event().wait(0.0002)
+                peaks.append(list(inside))
+                inside.remove(size)
+
+    threads = [threading.Thread(target=decode, args=[size]) for size in (30, 40, 60, 500)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(peaks) == 80
+    assert all(sum(sizes) <= 100 or sizes == [500] for sizes in peaks)
