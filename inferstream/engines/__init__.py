@@ -1,9 +1,21 @@
-"""From an ONNX file to an entry in a Triton model repository.
-
-built = build(Path("resnet.onnx"), Path("models"), Recipe(max_batch=32, fp16=True))
-"""
+"""From an ONNX file to a version of a model in a Triton repository."""
 
 from inferstream.engines.building import Built, Target, build
-from inferstream.engines.recipe import ImageInput, Profile, Recipe, Serving
+from inferstream.engines.options import BuilderOptions
+from inferstream.engines.recipe import ImageInput, Profile, Recipe, Serving, load_recipe
+from inferstream.engines.repository import verify
+from inferstream.engines.watcher import Watcher
 
-__all__ = ["Built", "ImageInput", "Profile", "Recipe", "Serving", "Target", "build"]
+__all__ = [
+    "BuilderOptions",
+    "Built",
+    "ImageInput",
+    "Profile",
+    "Recipe",
+    "Serving",
+    "Target",
+    "Watcher",
+    "build",
+    "load_recipe",
+    "verify",
+]

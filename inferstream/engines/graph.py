@@ -1,17 +1,17 @@
 """Reads, describes and writes ONNX files."""
 
 import ast
-import hashlib
-from collections.abc import Iterable
+from math import prod
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
 from onnx.external_data_helper import ExternalDataInfo, _get_all_tensors, uses_external_data
-from tritonclient.utils import np_to_triton_dtype
 
+from inferstream.engines.files import one_line, sha256
 from inferstream.engines.interface import DYNAMIC, Port
 from inferstream.errors import SetupError
+from inferstream.schemas.tensor import DATATYPES
 
 Axis = int | str
 """A size, or the name of a dynamic axis: "?" where it has none."""
@@ -44,7 +44,7 @@ class Source:
             onnx.load_external_data_for_model(self.model, str(path.parent))
         except (OSError, ValueError, onnx.checker.ValidationError) as error:
             raise SetupError(f"cannot read the external weights of {path}: {one_line(error)}") from error
-        self.sha256 = sha256([path, *self.weights])
+        self.sha256 = sha256(path, *self.weights)
 
     def labels(self) -> list[str]:
         """Class names from the metadata: a list, or a map from index to name as Ultralytics writes it."""
@@ -69,22 +69,27 @@ class Source:
         return path
 
 
-def sha256(files: Iterable[Path]) -> str:
-    digest = hashlib.sha256()
-    for file in files:
-        with file.open("rb") as stream:
-            hashlib.file_digest(stream, lambda: digest)
-    return digest.hexdigest()
-
-
-def one_line(text: object) -> str:
-    return " ".join(str(text).split())
-
-
 def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
     return copy
+
+
+def without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy that is quick to infer shapes on, and fits in a protobuf however large the model."""
+    light = copy_of(model)
+    for tensor in light.graph.initializer:
+        if prod(tensor.dims) > 256 and tensor.HasField("raw_data"):
+            tensor.ClearField("raw_data")
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+    return light
+
+
+def infer_types(model: onnx.ModelProto) -> onnx.ModelProto:
+    try:
+        return onnx.shape_inference.infer_shapes(model, data_prop=True)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+        raise SetupError(f"the ONNX graph is not valid: {one_line(error)}") from error
 
 
 def inputs_of(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
@@ -101,23 +106,14 @@ def axes_of(value: onnx.ValueInfoProto) -> list[Axis] | None:
 
 def infer_outputs(model: onnx.ModelProto, batched: bool) -> dict[str, list[Axis] | None]:
     """Work out the outputs' axes, and refuse to batch a model whose outputs are not one row for each input row."""
-    probe = copy_of(model)
+    probe = without_weights(model)
     del probe.graph.value_info[:]
-    for tensor in probe.graph.initializer:
-        if len(tensor.raw_data) > 1024:
-            tensor.ClearField("raw_data")
-            tensor.data_location = onnx.TensorProto.EXTERNAL
     for value in probe.graph.output:
         value.type.tensor_type.ClearField("shape")
     for value in inputs_of(probe) if batched else []:
         value.type.tensor_type.shape.dim[0].dim_value = _PROBE_BATCH
-    try:
-        probe = onnx.shape_inference.infer_shapes(probe, data_prop=True)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
-        raise SetupError(f"the ONNX graph is not valid: {one_line(error)}") from error
-
     outputs = {}
-    for declared, inferred in zip(model.graph.output, probe.graph.output, strict=True):
+    for declared, inferred in zip(model.graph.output, infer_types(probe).graph.output, strict=True):
         stated, axes = axes_of(declared), axes_of(inferred)
         if axes is None:
             axes = stated
@@ -139,20 +135,11 @@ def unbatchable(output: str) -> SetupError:
     )
 
 
-def describe(model: onnx.ModelProto, batched: bool) -> tuple[list[Port], list[Port]]:
-    """The inputs and outputs, as onnxruntime will serve them."""
-    outputs = infer_outputs(model, batched)
-    return (
-        [_port(value, axes_of(value)) for value in inputs_of(model)],
-        [_port(value, outputs[value.name]) for value in model.graph.output],
-    )
-
-
-def _port(value: onnx.ValueInfoProto, axes: list[Axis] | None) -> Port:
+def port_of(value: onnx.ValueInfoProto, axes: list[Axis] | None) -> Port:
     element = value.type.tensor_type.elem_type
     if axes is None or not element:
         raise SetupError(f"{value.name!r} is not a tensor of known type and rank; export the model with plain tensors")
     dtype = onnx.helper.tensor_dtype_to_np_dtype(element)
-    if not (datatype := np_to_triton_dtype(dtype)):
+    if dtype not in DATATYPES:
         raise SetupError(f"{value.name!r} holds {dtype}, which Triton cannot serve")
-    return Port(value.name, datatype, tuple(axis if isinstance(axis, int) else DYNAMIC for axis in axes))
+    return Port(value.name, DATATYPES[dtype], tuple(axis if isinstance(axis, int) else DYNAMIC for axis in axes))

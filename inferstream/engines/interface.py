@@ -45,6 +45,7 @@ class Interface(Struct, frozen=True):
     inputs: list[Port]
     outputs: list[Port]
     profiles: list[Ranges]
+    dla_core: int | None = None
 
     def __post_init__(self) -> None:
         for port in self.inputs + self.outputs:
@@ -64,6 +65,8 @@ class Interface(Struct, frozen=True):
         """Why this model cannot run under the Triton configuration of an earlier one, if it cannot."""
         if self.backend != earlier.backend:
             return f"the backend would change from {earlier.backend} to {self.backend}"
+        if self.dla_core != earlier.dla_core:
+            return f"the DLA core would change from {earlier.dla_core} to {self.dla_core}"
         for old, new in (earlier.inputs, self.inputs), (earlier.outputs, self.outputs):
             if set(old) != set(new):
                 return f"{', '.join(map(str, old))} would become {', '.join(map(str, new))}"

@@ -1,31 +1,113 @@
-"""What to build from an ONNX file, and how Triton should run it."""
+"""What to build from an ONNX file, and how Triton should run it. The text of each key is its entry in the manual."""
 
-from typing import Annotated
+import math
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
 
+import msgspec
 from msgspec import Meta, Struct
 
+from inferstream.config import parse
+from inferstream.engines.options import BuilderOptions
+from inferstream.errors import SetupError
+from inferstream.schemas.units import Duration, Size
 
-class Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    """A table of the recipe file."""
 
+class Profile(Struct, frozen=True, kw_only=True):
+    """A range of input shapes that the engine is tuned for. Triton gives each batch to the nearest that fits."""
 
-class Profile(Table):
     shapes: dict[str, str] = {}
+    """By input, without the batch axis: `{ images = "3x640x640" }`. An axis may be `MIN:MAX` or `MIN:OPT:MAX`."""
     opt_batch: Annotated[int, Meta(ge=1)] | None = None
+    """The batch size to tune for. By default, `max_batch`."""
 
 
-class ImageInput(Table):
-    mean: tuple[float, ...] = (0.0,)
+class ImageInput(Struct, frozen=True, kw_only=True):
+    """The model takes UINT8 RGB pixels, as height x width x channels, and computes `(pixel * scale - mean) / std`."""
+
+    name: str | None = None
+    """The input, where several could be an image."""
+    scale: float = 1 / 255
+    """By default 1/255."""
+    mean: list[float] = msgspec.field(default_factory=lambda: [0.0])
+    """One value, or one for each channel in RGB order. By default 0."""
+    std: list[float] = msgspec.field(default_factory=lambda: [1.0])
+    """Likewise. By default 1."""
+    bgr: bool = False
+    """Whether the original model takes its channels in BGR order."""
+
+    def __post_init__(self) -> None:
+        if not all(map(math.isfinite, [self.scale, *self.mean, *self.std])) or 0 in [self.scale, *self.std]:
+            raise ValueError("`scale`, `mean` and `std` must be finite, and `scale` and `std` not 0")
 
 
-class Serving(Table):
-    instances: int = 1
+class Serving(Struct, frozen=True, kw_only=True):
+    """How Triton runs the model. A change here rewrites `config.pbtxt` and builds nothing."""
+
+    instances: Annotated[int, Meta(ge=1, le=1024)] = 1
+    """Copies of the model that run at once on each GPU."""
+    queue_delay: Duration = Duration(0)
+    """How long Triton may wait to fill a batch. By default it joins only the calls that are waiting already."""
     warmup: bool = True
+    """Run each profile once, on zeros, before a version takes traffic. On by default."""
     cuda_graphs: bool = False
-    queue_delay: float = 0
+    """Capture CUDA graphs, which shortens the launch of small batches."""
 
 
-class Recipe(Table):
-    max_batch: int = 0
+class Recipe(Struct, frozen=True, kw_only=True):
+    """The keys at the top of a recipe file."""
+
+    max_batch: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 0
+    """The most rows in one call; the first axis of every tensor is the batch. 0, the default, means no batching."""
+    fp16: bool = False
+    """Convert the graph to half precision. Inputs and outputs keep their types."""
+    verify: bool = True
+    """Compare a rewritten graph with the original under onnxruntime. On by default."""
     profiles: list[Profile] = []
+    image_input: ImageInput | None = None
     triton: Serving = Serving()
+    builder: BuilderOptions = BuilderOptions()
+
+    def tables(self) -> dict[str, Any]:
+        """The recipe as its file would hold it."""
+        tables: dict[str, Any] = _plain(self)
+        return tables
+
+
+def load_recipe(path: Path) -> Recipe:
+    """Read a TOML recipe, whose paths are relative to it."""
+    try:
+        recipe = parse(tomllib.loads(path.read_text("utf-8-sig")), Recipe, path.absolute().parent)
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{path} is not TOML in UTF-8: {error}") from error
+    except SetupError as error:
+        raise SetupError(f"{path}: {str(error).removeprefix('configuration: ')}") from error
+    if isinstance(recipe.builder.profile_stream, int):
+        raise SetupError(f'{path}: builder.profile_stream: expected "default", "legacy" or "per_thread"')
+    return recipe
+
+
+def amend(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
+    """Set values by dotted key, such as `builder.flags.refit`, and check the whole recipe."""
+    tables = recipe.tables()
+    for key, value in changes.items():
+        *parents, last = key.split(".", 2)
+        table = tables
+        for parent in parents:
+            table = table.setdefault(parent, {})
+        table[last] = table.get(last, {}) | value if isinstance(value, dict) else value
+    return parse(tables, Recipe, Path.cwd())
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Struct):
+        fields = {name: getattr(value, name) for name in value.__struct_fields__}
+        return {name: _plain(item) for name, item in fields.items() if item != getattr(type(value)(), name)}
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return str(value) if isinstance(value, Size | Duration | Path) else value

@@ -11,19 +11,21 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as pb
 
-from inferstream.engines.graph import one_line, sha256
+from inferstream.engines.files import flush, one_line, replace_file, sha256
 from inferstream.engines.interface import Interface
 from inferstream.engines.recipe import Serving
-from inferstream.engines.triton_config import configure
+from inferstream.engines.triton_config import configure, fits
 from inferstream.errors import SetupError
 
 MANIFEST, CONFIG, LABELS = "manifest.json", "config.pbtxt", "labels.txt"
+
+State = Literal["ok", "damaged", "no manifest"]
 
 
 class Origin(msgspec.Struct, frozen=True):
@@ -44,6 +46,14 @@ class Manifest(msgspec.Struct, frozen=True):
     origin: Origin
     interface: Interface
     files: dict[str, str]
+
+
+class Finding(msgspec.Struct, frozen=True):
+    model: str
+    version: int
+    state: State
+    sha256: str | None
+    problems: list[str]
 
 
 class Entry:
@@ -82,7 +92,7 @@ class Entry:
         return [
             f"{file.name} has changed" if file.exists() else f"{file.name} is missing"
             for file, digest in files.items()
-            if not file.is_file() or sha256([file]) != digest
+            if not file.is_file() or sha256(file) != digest
         ]
 
     def check_beside(self, versions: list[int], interface: Interface, labels_sha256: str | None) -> None:
@@ -110,7 +120,7 @@ class Entry:
             shutil.rmtree(staging, ignore_errors=True)
             staging.mkdir(parents=True)
             for file in folder.iterdir():
-                _flush(shutil.copyfile(file, staging / file.name))
+                flush(shutil.copyfile(file, staging / file.name))
             staging.rename(final)
             self.serve([*beside, version], serving)
         except BaseException:
@@ -127,13 +137,35 @@ class Entry:
         config = self.config() if before.backend == oldest.interface.backend else pb.ModelConfig()
         configure(config, self.name, oldest.interface, versions, serving)
         if config != before:
-            draft = self.path / f".{CONFIG}"
-            try:
-                draft.write_text(text_format.MessageToString(config, use_short_repeated_primitives=True), "utf-8")
-                _flush(draft)
-                draft.replace(self.path / CONFIG)
-            finally:
-                draft.unlink(missing_ok=True)
+            text = text_format.MessageToString(config, use_short_repeated_primitives=True)
+            replace_file(self.path / CONFIG, text.encode())
+
+    def findings(self) -> Iterator[Finding]:
+        config, versions, served = self.config(), self.versions(), self.served()
+        for version in sorted({*versions, *config.version_policy.specific.versions}):
+            manifest = self.manifest(version)
+            if version not in versions:
+                problems = [f"{CONFIG} names it, but its folder is missing"]
+            elif manifest:
+                problems = self.damage(version, manifest)
+                if version in served and not fits(config, manifest.interface):
+                    problems.append(f"{CONFIG} does not fit it")
+            else:
+                problems = [f"{MANIFEST} is damaged"] if (self.path / str(version) / MANIFEST).exists() else []
+            state: State = "damaged" if problems else "ok" if manifest else "no manifest"
+            yield Finding(self.name, version, state, manifest.sha256 if manifest else None, problems)
+
+
+def verify(repository: Path) -> list[Finding]:
+    """Check every version in a repository against its manifest."""
+    try:
+        models = sorted(path.name for path in repository.iterdir() if path.is_dir())
+        findings = [finding for name in models for finding in Entry(repository, name).findings()]
+    except OSError as error:
+        raise SetupError(f"cannot read {error.filename}: {error.strerror}") from error
+    if all(finding.state == "no manifest" for finding in findings):
+        raise SetupError(f"no model in {repository} has a manifest; name the --repository of an `engine build`")
+    return findings
 
 
 @contextmanager
@@ -146,8 +178,3 @@ def locked(repository: Path) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
-
-
-def _flush(file: Path) -> None:
-    with file.open("rb") as stream:
-        os.fsync(stream.fileno())

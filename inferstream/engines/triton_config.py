@@ -36,6 +36,8 @@ def configure(config: Any, name: str, interface: Interface, versions: list[int],
         group.kind = pb.ModelInstanceGroup.KIND_GPU
         # Triton uses only the first profile unless told otherwise.
         group.profile.extend(str(index) for index in range(len(interface.profiles)))
+        if interface.dla_core is not None:
+            group.secondary_devices.add(kind="KIND_NVDLA", device_id=interface.dla_core)
         if serving.cuda_graphs or config.optimization.cuda.graphs:
             config.optimization.cuda.graphs = serving.cuda_graphs
     if interface.max_batch > 1:
@@ -50,6 +52,18 @@ def configure(config: Any, name: str, interface: Interface, versions: list[int],
     config.parameters.pop(BOUNDS_PARAMETER, None)
     if bounds := interface.bounds():
         config.parameters[BOUNDS_PARAMETER].string_value = json.dumps(bounds)
+
+
+def fits(config: Any, interface: Interface) -> bool:
+    """Whether a model can run under `config`, which may have been edited or made for an earlier version."""
+    own = pb.ModelConfig()
+    configure(own, config.name, interface, [], Serving())
+
+    def outline(config: Any) -> object:
+        sides = config.input, config.output
+        return config.backend, [{entry.name: (entry.data_type, list(entry.dims)) for entry in side} for side in sides]
+
+    return bool(outline(config) == outline(own) and config.max_batch_size <= own.max_batch_size)
 
 
 def _datatype(port: Port) -> str:

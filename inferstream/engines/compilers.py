@@ -1,0 +1,74 @@
+"""What every way of building shares, and the simplest of them: the ONNX file itself, run on the CPU."""
+
+import shutil
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+import onnx
+
+from inferstream.engines.files import one_line
+from inferstream.engines.graph import Axis, Source, axes_of, infer_outputs, inputs_of, port_of
+from inferstream.engines.interface import Interface, Ranges
+from inferstream.engines.profiles import fix_axes, resolve_profiles
+from inferstream.engines.recipe import Recipe
+from inferstream.engines.triton_config import PYTHON
+from inferstream.engines.watcher import Watcher
+from inferstream.errors import SetupError
+
+Outputs = dict[str, list[Axis] | None]
+
+_SCRIPT = Path(__file__).parent.parent / "local" / "onnx_model.py"
+
+
+class Compiler(ABC):
+    """One build. It has two steps, so that a model which cannot be served is refused before the slow one."""
+
+    name: str
+    gpu: str | None = None
+    code: list[Path]
+    """Files, beside the model, whose content decides the result."""
+
+    def __init__(self, source: Source, recipe: Recipe, watcher: Watcher) -> None:
+        self.source, self.recipe, self.watcher = source, recipe, watcher
+
+    def load(self) -> Interface:
+        model, recipe = self.source.model, self.recipe
+        profiles = resolve_profiles(model, recipe)
+        fix_axes(model, profiles)
+        outputs = infer_outputs(model, recipe.max_batch > 0)
+        if recipe.fp16 or recipe.image_input:
+            from inferstream.engines.rewrites import rewrite  # nothing else needs onnxruntime
+
+            with self.watcher.phase("Rewriting the graph"):
+                model, profiles = rewrite(self.source, recipe, profiles)
+        with self.watcher.phase("Reading the graph"):
+            return self._load(model, profiles, outputs)
+
+    @abstractmethod
+    def _load(self, model: onnx.ModelProto, profiles: list[Ranges], outputs: Outputs) -> Interface: ...
+
+    @abstractmethod
+    def write(self, folder: Path) -> list[Path]:
+        """Write a version's files, and return those that hold the model."""
+
+
+class CpuCompiler(Compiler):
+    name = "onnxruntime"
+    code = [_SCRIPT]
+
+    def _load(self, model: onnx.ModelProto, profiles: list[Ranges], outputs: Outputs) -> Interface:
+        inputs = [port_of(value, axes_of(value)) for value in inputs_of(model)]
+        ports = [port_of(value, outputs[value.name]) for value in model.graph.output]
+        try:
+            onnx.checker.check_model(self.source.path)
+        except onnx.checker.ValidationError as error:
+            raise SetupError(f"{self.source.path} is not a valid ONNX model: {one_line(error)}") from error
+        if self.recipe.builder.given():
+            self.watcher.note("The builder options are for TensorRT, and do not apply on the CPU.")
+        self._model = model
+        return Interface(PYTHON, self.recipe.max_batch, inputs, ports, profiles)
+
+    def write(self, folder: Path) -> list[Path]:
+        self.source.save(self._model, folder)
+        shutil.copyfile(_SCRIPT, folder / "model.py")
+        return sorted(folder.glob("model.onnx*"))
