@@ -4,6 +4,7 @@ Requests bypass Faust's streams, which acknowledge events that failed and cost o
 """
 
 import asyncio
+import logging
 import signal
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +19,8 @@ from inferstream.schemas.config import Config
 from inferstream.streams.worker import Worker
 from inferstream.web.server import serve
 
+_FAUST_LOG = logging.getLogger("faust.inferstream")  # Services would log their every step as ours.
+
 
 def add_worker(app: faust.App, config: Config | str | Path = "inferstream.toml") -> None:
     """Has `app` run an inferstream worker, which starts and stops with it. A fault in the worker crashes `app`."""
@@ -25,6 +28,7 @@ def add_worker(app: faust.App, config: Config | str | Path = "inferstream.toml")
 
     @app.service
     class InferstreamService(mode.Service):
+        logger = _FAUST_LOG
         worker: Worker | None = None
 
         async def on_start(self) -> None:
@@ -55,6 +59,7 @@ class _WithoutKafka(BootStrategy):
 
 class _App(faust.App):
     BootStrategy = _WithoutKafka
+    logger = _FAUST_LOG
 
 
 async def run(config: Config) -> None:

@@ -63,7 +63,7 @@ def write_model(repository, name, inputs, outputs, body, *, max_batch=8, version
     is_whole = "class TritonPythonModel" in body
     (folder / "model.py").write_text(body if is_whole else MODEL.format(body=textwrap.indent(body, "    ")))
     (folder.parent / "config.pbtxt").write_text(
-        f'backend: "python"\nmax_batch_size: {max_batch}\n{tensors("input", inputs)}{tensors("output", outputs)}{config}'
+        f'backend: "python" max_batch_size: {max_batch}\n{tensors("input", inputs)}{tensors("output", outputs)}{config}'
     )
     return folder.parent
 
@@ -260,7 +260,7 @@ class Service:
             finals.update({r.key: r for r in reader.poll()[first:] if r["status"] != "partial"})
             return all(key in finals for key in keys)
 
-        self._wait(are_answered, 120, self.replies_topic)
+        self._wait(are_answered, 60, self.replies_topic)
         return [finals[key] for key in keys]
 
     def ask(self, request, **options):
@@ -292,7 +292,9 @@ class Service:
         self.producer.flush()
         deadline = time.monotonic() + timeout
         while not condition():
-            has_crashed = self.workers and all(not w.running and w.returncode == 1 for w in self.workers)
+            has_crashed = self.workers and all(
+                not w.running and w.returncode not in (0, -signal.SIGKILL) for w in self.workers
+            )
             if has_crashed or time.monotonic() > deadline:
                 logs = "\n".join(worker.output()[-3000:] for worker in self.workers)
                 raise AssertionError(f"{topic} has only {len(self._reader(topic).records)} records\n{logs}")

@@ -1,20 +1,18 @@
 """What a wire format is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from inferstream.formats.headers import OWN_HEADERS, UNREADABLE_HEADER, headers_size, origin_of, read_headers
 from inferstream.schemas.config import Config
-from inferstream.schemas.job import HEADER_OVERHEAD, JOB_OVERHEAD, Headers, Job, Record
-from inferstream.schemas.messages import ABSENT, Rejected, Request, Source
+from inferstream.schemas.job import JOB_OVERHEAD, Headers, Job, Record
+from inferstream.schemas.messages import ABSENT, Failure, Rejected, Request, Source
 from inferstream.schemas.names import unknown
+from inferstream.schemas.signature import Signature
 
 Reply = tuple[str, bytes | None, bytes | None, int, Headers | None]
 """Topic, value, key, partition (-1 to choose by key) and headers."""
-
-OWN_HEADERS = "inferstream-"
-ERROR_HEADER = "inferstream-error"
-ORIGIN_HEADER = "inferstream-origin"
 
 
 class NotNow(Exception):
@@ -61,6 +59,9 @@ class Format(ABC):
         """A piece of a streamed result, if the format has such a thing."""
         return None
 
+    def check(self, signatures: Mapping[str, Signature]) -> None:  # noqa: B027
+        """Raises `SetupError` at the start if it cannot feed a model. Those that Triton lacks for now are left out."""
+
     def resolve(self, job: Job) -> None:
         """Sets the model that `job.request` names, by name or by hash, or raises `Rejected`."""
         request = job.request
@@ -77,14 +78,6 @@ def source_of(record: Record) -> Source:
     return Source(record.topic(), record.partition(), record.offset())
 
 
-def read_headers(record: Record) -> Headers:
-    """Raises `Rejected` if a name is not UTF-8, which confluent-kafka cannot read."""
-    try:
-        return record.headers() or []
-    except (UnicodeDecodeError, SystemError):
-        raise Rejected("malformed_request", "a header's name is not UTF-8") from None
-
-
 def blank_job(record: Record) -> Job:
     """A job that has the record's key, headers and size, and an id, but no request yet.
 
@@ -93,20 +86,10 @@ def blank_job(record: Record) -> Job:
     key = record.key()
     size = JOB_OVERHEAD + len(record.value() or b"") + len(key or b"")
     job = Job(Request(ABSENT, id=str(source_of(record))), True, size, "", record, key)
-    try:
-        headers = read_headers(record)
-    except Rejected as rejection:
-        job.outcome, headers = rejection.failure, []
+    headers = read_headers(record)
+    if UNREADABLE_HEADER in headers:
+        job.outcome = Failure("malformed_request", "a header's name is not UTF-8")
     job.size += headers_size(headers)
     job.headers = [header for header in headers if not header[0].startswith(OWN_HEADERS)]
     job.request.id = origin_of(headers) or job.request.id
     return job
-
-
-def origin_of(headers: Headers) -> str | None:
-    origin = dict(headers).get(ORIGIN_HEADER)
-    return origin[:300].decode(errors="replace") if origin else None
-
-
-def headers_size(headers: Headers) -> int:
-    return sum([HEADER_OVERHEAD + len(name) + len(value or b"") for name, value in headers])

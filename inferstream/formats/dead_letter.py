@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from inferstream.formats.base import ERROR_HEADER, ORIGIN_HEADER, OWN_HEADERS, Format, Reply, read_headers, source_of
+from inferstream.formats.base import Format, Reply, source_of
+from inferstream.formats.headers import ERROR_HEADER, ORIGIN_HEADER, OWN_HEADERS, UNREADABLE_HEADER, read_headers
 from inferstream.schemas.job import Headers, Job
-from inferstream.schemas.messages import Rejected
 
 MESSAGE_HEADER = "inferstream-message"
 RETRYABLE_HEADER = "inferstream-retryable"
@@ -14,7 +14,7 @@ SOURCE_HEADER = "inferstream-source"
 FORMAT_HEADER = "inferstream-format"
 """Which reader of that topic it failed in, where that is not our own format on a topic of `topics.requests`."""
 OMITTED_HEADER = "inferstream-omitted"
-"""What the letter lacks: `headers`, or the whole `record`, to which it then only points."""
+"""What the letter lacks: `headers` whose names were not UTF-8, or the whole `record`, to which it only points."""
 
 
 def dead_letter(job: Job, format: Format) -> Iterator[Reply]:
@@ -29,10 +29,10 @@ def dead_letter(job: Job, format: Format) -> Iterator[Reply]:
     }
     ours: Headers = [(name, text.encode()) for name, text in notes.items() if text]
     message = (MESSAGE_HEADER, failure.message.encode())
-    try:
-        headers = [h for h in read_headers(record) if h[0] == ORIGIN_HEADER or not h[0].startswith(OWN_HEADERS)]
-    except Rejected:
-        headers = [(OMITTED_HEADER, b"headers")]
+    original = read_headers(record)
+    headers = [header for header in original if header[0] == ORIGIN_HEADER or not header[0].startswith(OWN_HEADERS)]
+    if UNREADABLE_HEADER in original:
+        headers.append((OMITTED_HEADER, b"headers"))
     pointer = [*(header for header in headers if header[0] == ORIGIN_HEADER), *ours, (OMITTED_HEADER, b"record")]
     if format.keeps_dead_bytes:
         yield topic, record.value(), record.key(), -1, [*headers, *ours, message]

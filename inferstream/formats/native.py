@@ -11,15 +11,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from inferstream.formats.base import (
-    ERROR_HEADER,
-    Format,
-    Reply,
-    blank_job,
-    origin_of,
-    read_headers,
-    source_of,
-)
+from inferstream.formats.base import Format, Reply, blank_job, source_of
+from inferstream.formats.headers import ERROR_HEADER, origin_of, read_headers
 from inferstream.schemas.config import TOPIC_NAME, Config
 from inferstream.schemas.encoding import DECODE, ENCODE, UNREADABLE, decoders
 from inferstream.schemas.job import HEADER_OVERHEAD, JOB_OVERHEAD, Job, Record
@@ -59,9 +52,9 @@ class NativeFormat(Format):
                 size = len(value)
                 is_json = _MEANS_JSON[value[0]]
                 request = _READ_REQUEST[is_json](value)
-                headers = record.headers()
-                for name, content in headers or ():
-                    size += HEADER_OVERHEAD + len(content)
+                headers = read_headers(record)
+                for name, content in headers:
+                    size += HEADER_OVERHEAD + len(content or b"")
                     if name not in plain:
                         raise LookupError
                 if request.meta:

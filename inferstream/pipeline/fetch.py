@@ -16,5 +16,8 @@ class Fetcher:
         job.outcome = Failure("invalid_input", "this worker has no content store and may fetch from no host")
         self._resume(job)
 
+    def spill(self, job: Job) -> None:
+        self._resume(job)
+
     def close(self) -> None:
         pass

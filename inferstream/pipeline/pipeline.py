@@ -36,6 +36,7 @@ class Pipeline:
 
     def __init__(self, config: Config, on_crash: Callable[[BaseException], None]) -> None:
         self.budget = Budget(config.limits.memory)
+        self.can_spill = config.store.url is not None
         self._config, self._on_crash = config, on_crash
         self._lock = threading.Condition()
         self._closed = threading.Event()
@@ -85,6 +86,10 @@ class Pipeline:
             if fresh:
                 self.lanes[model].waiting.add(fresh)
                 self.lanes[model].dispatch()
+
+    def spill(self, job: Job) -> None:
+        """Moves a finished job's output to the store, and then hands the job to its sink again. Needs `can_spill`."""
+        self._fetcher.spill(job)
 
     def release(self, jobs: list[Job]) -> None:
         """Gives back the memory of jobs that their sink is done with."""

@@ -7,7 +7,10 @@ from msgspec import Meta, Struct, field
 
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.schemas.model_config import ModelConfig
+from inferstream.schemas.store_config import StoreConfig
+from inferstream.schemas.triton_config import TritonConfig
 from inferstream.schemas.units import Duration, MiB, Size
+from inferstream.schemas.web_config import WebConfig
 
 TOPIC_NAME = r"[A-Za-z0-9._-]{1,249}"
 Topic = Annotated[str, Meta(pattern=f"^{TOPIC_NAME}$")]
@@ -29,15 +32,6 @@ class TopicsConfig(Struct, frozen=True, kw_only=True):
     """Whether the worker creates those of its topics that are missing."""
     partitions: Count = 4
     """The partition count of the topics that it creates."""
-
-
-class TritonConfig(Struct, frozen=True, kw_only=True):
-    """The inference servers."""
-
-    url: Annotated[list[str], Meta(min_length=1)] = field(default_factory=lambda: ["127.0.0.1:8001"])
-    """The gRPC address, as host:port, or a list of them. Each batch goes to the least busy healthy one."""
-    shared_memory: bool = True
-    """Pass large tensors through shared memory where Triton is on this host and allows it."""
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -63,15 +57,6 @@ class Limits(Struct, frozen=True, kw_only=True):
             raise ValueError('`memory` must be at least "32MiB"')
 
 
-class WebConfig(Struct, frozen=True, kw_only=True):
-    """The worker's HTTP server."""
-
-    host: str = "127.0.0.1"
-    """The address to listen on."""
-    port: Annotated[int, Meta(ge=0, le=65535)] | None = None
-    """The port to listen on. By default 6066, or any free one if that is taken; the log says which."""
-
-
 class Config(Struct, frozen=True, kw_only=True):
     """Everything in `inferstream.toml`."""
 
@@ -80,6 +65,7 @@ class Config(Struct, frozen=True, kw_only=True):
     triton: TritonConfig = TritonConfig()
     limits: Limits = Limits()
     web: WebConfig = WebConfig()
+    store: StoreConfig = StoreConfig()
     models: dict[str, ModelConfig] = {}
 
     def __post_init__(self) -> None:

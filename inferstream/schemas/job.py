@@ -14,7 +14,7 @@ HEADER_OVERHEAD = 300
 
 
 class Record(Protocol):
-    """A record of the log, as confluent-kafka gives it."""
+    """A record of the log, as confluent-kafka gives it. For its headers, see `formats.headers`."""
 
     def topic(self) -> Any: ...
     def partition(self) -> Any: ...
@@ -22,7 +22,6 @@ class Record(Protocol):
     def timestamp(self) -> tuple[int, int]: ...
     def key(self) -> bytes | None: ...
     def value(self) -> bytes | None: ...
-    def headers(self) -> Any: ...
 
 
 class Sink(Protocol):
@@ -62,6 +61,8 @@ class Job(Struct, gc=False, eq=False):
     outcome_size: int = 0
     content: dict[str, bytes | None] | None = None
     """What it refers to by hash or URL; None stands for content that is yet to be fetched."""
+    is_spilled: bool = False
+    """Whether its output, too large for a reply, has been sent to the store."""
     strikes: int = 0
     """How often Triton went down while it was being run."""
     sink: Any = None

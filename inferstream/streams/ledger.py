@@ -98,6 +98,10 @@ class Ledger:
                 backlogs[name] = Backlog(frozenset(passed), start)
         return Checkpoint(read, backlogs)
 
+    def oldest(self) -> list[Job]:
+        """The first unanswered job of each track. Any thread may ask."""
+        return [job for track in list(self._tracks.values()) for job in track.passed[:1] or _head(track.queue)]
+
     def close(self) -> list[Job]:
         """Returns the finished jobs that will now never be released."""
         self.is_closed = True
@@ -107,6 +111,13 @@ class Ledger:
             track.queue.clear()
         self._tracks.clear()
         return held
+
+
+def _head(queue: deque[Job]) -> list[Job]:
+    try:
+        return [queue[0]]
+    except IndexError:
+        return []
 
 
 def finish(jobs: Iterable[Job]) -> tuple[list[Job], list[Job]]:

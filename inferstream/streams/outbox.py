@@ -2,7 +2,6 @@
 
 import logging
 import uuid
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import partial
@@ -25,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _FRAMING = 100
 """More than the bytes that Kafka puts around a batch of one record."""
+_UNENCODABLE = (TypeError, ValueError, OverflowError, RecursionError)
 _TOPIC_ERRORS = (KafkaError._UNKNOWN_TOPIC, KafkaError._UNKNOWN_PARTITION, KafkaError.TOPIC_AUTHORIZATION_FAILED)
 
 
@@ -58,7 +58,14 @@ class Outbox:
             produce = self._delivery.begin().produce
             if type(job.outcome) is Failure:
                 errors.append(job)
-        _count(jobs, errors)
+        metrics.answered(jobs, errors)
+
+    def is_too_large(self, job: Job) -> bool:
+        """Whether the result of `job` would be refused for its size."""
+        with suppress(*_UNENCODABLE):
+            reply = type(job.outcome) is not Failure and job.track.format.result(job)
+            return bool(reply and (refusal := self._refusal(reply)) and refusal.code == "too_large")
+        return False
 
     def answer_in_part(self, job: Job, sequence: int, output: Any) -> None:
         """A partial reply that cannot be sent is dropped: the final one says why, or makes up for it."""
@@ -92,7 +99,7 @@ class Outbox:
         if type(job.outcome) is not Failure:
             try:
                 reply = format.result(job)
-            except (TypeError, ValueError, OverflowError, RecursionError) as error:
+            except _UNENCODABLE as error:
                 job.outcome = Rejected("invalid_output", f"the output cannot be encoded: {error}").failure
             else:
                 if reply is None or self._send(job, [reply]):
@@ -175,14 +182,3 @@ def _refuse(job: Job, message: str) -> None:
     """Fails a job whose reply cannot go where it asked, so that its error event goes to the default place."""
     job.outcome = Rejected("reply_topic_refused", message).failure
     job.request.reply_to, job.partition = None, -1
-
-
-def _count(jobs: list[Job], errors: list[Job]) -> None:
-    answered = Counter(map(attrgetter("model"), jobs))
-    for (model, code), count in Counter((job.model, job.outcome.code) for job in errors).items():
-        metrics.ERRORS.labels(model, code).inc(count)
-        metrics.REQUESTS.labels(model, "error").inc(count)
-        answered[model] -= count
-        log.warning("%s for model %r, %d times; the dead letters say more", code, model, count)
-    for model, count in (+answered).items():
-        metrics.REQUESTS.labels(model, "ok").inc(count)

@@ -71,12 +71,17 @@ class Worker:
     def _run(self) -> None:
         kafka, budget = self.config.kafka, self.pipeline.budget
         self.pipeline.start(self._neighbours())
+        formats = [format for route in self.routes.values() for format in route.formats]
+        signatures = {
+            n: r.codec.model for n, lane in self.pipeline.lanes.items() for r in lane.replicas if not r.problem
+        }
+        for format in formats:
+            format.check(signatures)
         admin = AdminClient(client_options(kafka, {}))
         topics = Topics(admin)
-        written = {topic for route in self.routes.values() for format in route.formats for topic in format.topics}
+        written = {topic for format in formats for topic in format.topics}
         topics.prepare(self.routes.keys(), written, self.config.topics)
-        delivery = (ExactlyOnce if kafka.delivery == "exactly_once" else AtLeastOnce)(kafka, budget.unsent)
-        outbox = Outbox(delivery, topics, written)
+        delivery, outbox = self._open_output(topics, written)
         with self._starting:
             if self._is_stopping:
                 return
@@ -90,6 +95,11 @@ class Worker:
         reading.join(1)
         with suppress(InvalidStateError):
             self.ended.set_result(None)
+
+    def _open_output(self, topics: Topics, written: set[str]) -> tuple[AtLeastOnce, Outbox]:
+        kind = ExactlyOnce if self.config.kafka.delivery == "exactly_once" else AtLeastOnce
+        delivery = kind(self.config.kafka, self.pipeline.budget.unsent)
+        return delivery, Outbox(delivery, topics, written)
 
     def _neighbours(self) -> dict[str, set[str]]:
         neighbours: dict[str, set[str]] = defaultdict(set)

@@ -29,6 +29,8 @@ from inferstream.streams.reader import Reader, Tracks
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
+_SMALL_OUTCOME = 1024
+"""An output with no more bytes than this is not worth a trip to the store, whatever its topic's limit."""
 
 
 class Writer:
@@ -50,6 +52,8 @@ class Writer:
         self.group = Group(kafka, admin, on_assigned=self._open, on_revoked=self._revoke)
         self.partitions: dict[PartitionKey, Partition] = {}
         self.committed: dict[PartitionKey, Checkpoint] = {}
+        self.active_at = time.monotonic()
+        """When it last began a round. It stands still while the writer waits for Kafka."""
         self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._is_stopping = self._has_news = False
 
@@ -57,7 +61,7 @@ class Writer:
         self._events.put(bind(self._admit, partition, position, tracks, failed))
 
     def finished(self, jobs: list[Job]) -> None:
-        self._events.put(bind(self._finish, jobs))
+        self._events.put(bind(self._finish_or_spill, jobs))
 
     def partial(self, job: Job, sequence: int, output: Any) -> None:
         self._events.put(bind(self._answer_in_part, job, sequence, output))
@@ -73,6 +77,7 @@ class Writer:
         self.group.join(self._routes)
         poll_at = commit_at = 0.0
         while not self._is_stopping:
+            self.active_at = time.monotonic()
             with self._rewinding():
                 with suppress(Empty):
                     event = self._events.get(timeout=_POLL_SECONDS)
@@ -96,6 +101,15 @@ class Writer:
         partition.ledger.read = position
         if failed:
             self._finish(failed)
+
+    def _finish_or_spill(self, jobs: list[Job]) -> None:
+        if self._pipeline.can_spill:
+            large = [job for job in jobs if job.outcome_size > _SMALL_OUTCOME and not job.is_spilled]
+            for job in filter(self._outbox.is_too_large, large):
+                job.is_spilled = True
+                jobs.remove(job)
+                self._pipeline.spill(job)
+        self._finish(jobs)
 
     def _finish(self, jobs: list[Job]) -> None:
         released, dropped = ledger.finish(jobs)

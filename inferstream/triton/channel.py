@@ -2,7 +2,7 @@
 
 import grpc
 
-from inferstream.schemas.config import TritonConfig
+from inferstream.schemas.triton_config import TritonConfig
 
 _OPTIONS = {
     # gRPC's own limit of 4 MiB is less than one large image.

@@ -7,9 +7,9 @@ import grpc
 import numpy as np
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from inferstream.schemas.config import TritonConfig
 from inferstream.schemas.signature import Signature, TensorSpec
 from inferstream.schemas.tensor import DATATYPES, DTYPES, Array
+from inferstream.schemas.triton_config import TritonConfig
 from inferstream.triton import wire
 from inferstream.triton.channel import open_channel
 from inferstream.triton.errors import BadOutput, TritonError, Unavailable, classify

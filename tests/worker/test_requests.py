@@ -48,6 +48,7 @@ def service(deploy_for_module, triton):
     load_model(triton, "double", *double, DOUBLE, config="version_policy { all {} }")
     load_model(triton, "double", *double, DOUBLE.replace("* 2", "* 3"), version=2, config="version_policy { all {} }")
     types = [*NUMERIC, "BYTES"]
+    dtypes = {name: np.dtype(dtype).str for name, (dtype, _) in NUMERIC.items()}
     load_model(
         triton,
         "echo",
@@ -55,20 +56,38 @@ def service(deploy_for_module, triton):
         {"text": ("BYTES", [-1]), **{f"{name}_out": (name, [-1]) for name in types}},
         f"""
         rows = len(next(iter(inputs.values())))
-        dtypes = {{name: np.dtype(dtype) for name, dtype in { ({n: np.dtype(d).str for n, (d, _) in NUMERIC.items()}) }.items()}}
+        dtypes = {dtypes}
         outputs = {{f"{{n}}_out": inputs.get(n, np.zeros((rows, 0), dtypes.get(n, object))) for n in {types}}}
         return outputs | {{"text": np.array([[",".join(sorted(inputs)).encode()]] * rows, object)}}
         """,
     )
     load_model(triton, "bf16", {"x": ("BF16", [2])}, {"x": ("BF16", [2])}, BF16)
-    load_model(triton, "ints", {"a": ("INT8", [2, 2]), "b": ("FP16", [1])}, {"y": ("FP32", [1])},
-               'return {"y": np.float32(inputs["a"].sum((1, 2))[:, None] + inputs["b"])}')  # fmt: skip
-    load_model(triton, "whole", {"x": ("FP32", [-1, 2])}, {"y": ("FP32", [2])},
-               'return {"y": inputs["x"].sum(0)}', max_batch=0)  # fmt: skip
-    load_model(triton, "noise", {"n": ("INT32", [1])}, {"y": ("UINT8", [-1])},
-               'return {"y": np.random.randint(0, 255, inputs["n"][0], np.uint8)}', max_batch=0)  # fmt: skip
-    load_model(triton, "large", {"x": ("FP32", [3, 640, 640])}, {"y": ("FP32", [3, 640, 640]), "sum": ("FP64", [1])},
-               'return {"y": -inputs["x"], "sum": inputs["x"].sum((1, 2, 3), np.float64)[:, None]}', max_batch=2)  # fmt: skip
+    load_model(
+        triton,
+        "ints",
+        {"a": ("INT8", [2, 2]), "b": ("FP16", [1])},
+        {"y": ("FP32", [1])},
+        'return {"y": np.float32(inputs["a"].sum((1, 2))[:, None] + inputs["b"])}',
+    )
+    load_model(
+        triton, "whole", {"x": ("FP32", [-1, 2])}, {"y": ("FP32", [2])}, 'return {"y": inputs["x"].sum(0)}', max_batch=0
+    )
+    load_model(
+        triton,
+        "noise",
+        {"n": ("INT32", [1])},
+        {"y": ("UINT8", [-1])},
+        'return {"y": np.random.randint(0, 255, inputs["n"][0], np.uint8)}',
+        max_batch=0,
+    )
+    load_model(
+        triton,
+        "large",
+        {"x": ("FP32", [3, 640, 640])},
+        {"y": ("FP32", [3, 640, 640])},
+        'return {"y": -inputs["x"]}',
+        max_batch=2,
+    )
     models = {name: {} for name in ("echo", "bf16", "ints", "whole", "noise", "large")}
     service = deploy_for_module(models=models | {"double": {"version": 1}, "latest": {"triton_model": "double"}})
     service.tables["models"]["double"]["topic"] = service.create_topic(f"{service.name}.double")
@@ -329,10 +348,11 @@ def test_headers_that_other_clients_can_write_are_survived(service):
         def encode(self, *_):
             return b"\xff\xfe"
 
-    service.send(double_request(id="name"), key=b"k", headers=[(NotUtf8("x"), b"1")])
+    service.send(double_request(id="name"), key=b"k", headers=[(NotUtf8("x"), b"1"), ("good", b"2")])
     null, name = service.replies(before + 2)[before:]
     assert (null["status"], null.headers) == ("ok", [("empty", None)])
     assert (name["id"], name["error"]["code"]) == ("name", "malformed_request")
+    assert name.header("good") == b"2"
     assert "not UTF-8" in name["error"]["message"]
     assert letter_for(service, name).raw == msgpack.packb(double_request(id="name"))
 

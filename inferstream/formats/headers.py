@@ -1,0 +1,40 @@
+"""The headers of a record, read safely."""
+
+import gc
+from operator import methodcaller
+from typing import Any
+
+from inferstream.schemas.job import HEADER_OVERHEAD, Headers
+
+OWN_HEADERS = "inferstream-"
+ERROR_HEADER = "inferstream-error"
+ORIGIN_HEADER = "inferstream-origin"
+
+UNREADABLE_HEADER = (OWN_HEADERS + "\udcff", None)
+"""Stands for the headers whose names were not UTF-8. No record can have it, and none may be given it."""
+
+_headers_of = methodcaller("headers")
+
+
+def read_headers(record: Any) -> Headers:
+    """The only safe way to call `headers` on a confluent-kafka message.
+
+    Given a name that is not UTF-8, that method sets an exception yet returns a list, in which the name is a null
+    pointer that crashes Python when touched. Only a call through C, as here, is sure to notice the exception.
+    """
+    try:
+        return _headers_of(record) or []
+    except SystemError:
+        readable = [header for header in record.headers() if len(gc.get_referents(header)) == 2]
+        record.set_headers([*readable, UNREADABLE_HEADER])
+        return read_headers(record)
+
+
+def origin_of(headers: Headers) -> str | None:
+    """Where a dead letter that was sent back first was."""
+    origin = dict(headers).get(ORIGIN_HEADER)
+    return origin[:300].decode(errors="replace") if origin else None
+
+
+def headers_size(headers: Headers) -> int:
+    return sum([HEADER_OVERHEAD + len(name) + len(value or b"") for name, value in headers])
