@@ -15,6 +15,7 @@ _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 
 REQUESTS = Counter("inferstream_requests", "Requests answered.", ["model", "outcome"])
 ERRORS = Counter("inferstream_errors", "Error events.", ["model", "code"])
 RETRIES = Counter("inferstream_retries", "Requests put back to wait after a failed call.", ["model"])
+CACHE = Counter("inferstream_cache", "Requests looked up in the result cache.", ["model", "result"])  # hit or miss
 BATCH_SIZE = Histogram("inferstream_batch_size", "Requests in one call.", ["model"], buckets=[2**n for n in range(13)])
 STAGE_SECONDS = Histogram("inferstream_stage_seconds", "Time for one batch.", ["model", "stage"], buckets=_SECONDS)
 MODEL_UP = Gauge("inferstream_model_up", "Whether the model can be called.", ["model"], multiprocess_mode="livemin")
