@@ -43,10 +43,12 @@ class Built:
 
     def table(self) -> str:
         """The table for `inferstream.toml`. Its version is pinned, so that a later build promotes nothing."""
-        keys = {"version": self.version, "sha256": self.manifest.sha256, "labels": self.labels}
+        keys = {"version": self.version, "sha256": self.manifest.sha256, **self.manifest.task}
         if (bounds := self.manifest.interface.bounds()) != self.shared.bounds():
             keys["bounds"] = bounds
-        lines = [f"{key} = {_toml(value)}" for key, value in keys.items() if value]
+        lines = [f"{key} = {_toml(value)}" for key, value in keys.items()]
+        if labels := self.labels:  # The default task takes none.
+            lines.append(f"{'' if self.manifest.task else '# '}labels = {_toml(labels)}")
         return "\n".join([f"[models.{_toml_key(self.name)}]", *lines, ""])
 
 
@@ -102,7 +104,7 @@ class _Build:
         self.origin = Origin(compiler.source.sha256, compiler.name, compiler.gpu, recipe, code)
 
     def run(self) -> Built:
-        compiler, entry = self.compiler, self.entry
+        compiler, source, entry = self.compiler, self.compiler.source, self.entry
         if entry.path.exists():
             with locked(entry.path.parent):
                 if built := self._reuse():
@@ -111,14 +113,14 @@ class _Build:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
             labels = None
-            if names := compiler.source.labels():
+            if names := source.labels():
                 (folder / LABELS).write_text("".join(f"{name}\n" for name in names), "utf-8")
                 labels = sha256(folder / LABELS)
             entry.check_beside(self._kept(entry.served()), interface, labels)
 
             digest = sha256(*compiler.write(folder))
             files = {file.name: sha256(file) for file in sorted(folder.iterdir())}
-            manifest = Manifest(digest, compiler.source.path.name, self.origin, interface, files)
+            manifest = Manifest(digest, source.path.name, self.origin, interface, files, source.task())
             (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
 
             # Another build may have finished while this one ran.

@@ -18,6 +18,7 @@ from inferstream.errors import SetupError
 Outputs = dict[str, list[Axis] | None]
 
 _SCRIPT = Path(__file__).parent.parent / "local" / "onnx_model.py"
+_RUNTIME_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
 
 
 class Compiler(ABC):
@@ -63,6 +64,9 @@ class CpuCompiler(Compiler):
             onnx.checker.check_model(self.source.path)
         except onnx.checker.ValidationError as error:
             raise SetupError(f"{self.source.path} is not a valid ONNX model: {one_line(error)}") from error
+        domains = {*_RUNTIME_DOMAINS, *(function.domain for function in model.functions)}
+        if strangers := {f"{node.domain}.{node.op_type}" for node in model.graph.node if node.domain not in domains}:
+            raise SetupError(f"onnxruntime lacks the operator {min(strangers)}; export the model without it")
         if self.recipe.builder.given():
             self.watcher.note("The builder options are for TensorRT, and do not apply on the CPU.")
         self._model = model

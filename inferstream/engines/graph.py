@@ -3,6 +3,7 @@
 import ast
 from math import prod
 from pathlib import Path
+from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -20,6 +21,14 @@ Axis = int | str
 _PROBE_BATCH = 10_007
 # Protobuf holds 2 GiB at most; the rest is room for rewrites.
 _SINGLE_FILE_BYTES = 2_000_000_000
+
+_YOLO = {"head": "yolo", "image": {"resize": "letterbox"}}
+_ULTRALYTICS_TASKS: dict[str, dict[str, Any]] = {
+    "classify": {"task": "classification", "image": {"resize": "crop"}},
+    "detect": {"task": "detection", **_YOLO},
+    "segment": {"task": "instance_segmentation", **_YOLO},
+    "pose": {"task": "keypoint", **_YOLO},
+}
 
 
 class Source:
@@ -45,13 +54,18 @@ class Source:
         except (OSError, ValueError, onnx.checker.ValidationError) as error:
             raise SetupError(f"cannot read the external weights of {path}: {one_line(error)}") from error
         self.sha256 = sha256(path, *self.weights)
+        self.metadata = {entry.key: entry.value for entry in self.model.metadata_props}
+
+    def task(self) -> dict[str, Any]:
+        """The keys of the model's table in `inferstream.toml` that follow from its exporter's conventions."""
+        is_yolo = self.metadata.get("description", "").startswith("Ultralytics YOLO")
+        return _ULTRALYTICS_TASKS.get(self.metadata.get("task", ""), {}) if is_yolo else {}
 
     def labels(self) -> list[str]:
         """Class names from the metadata: a list, or a map from index to name as Ultralytics writes it."""
-        metadata = {entry.key: entry.value for entry in self.model.metadata_props}
         for key in "names", "labels", "id2label":
             try:
-                names = ast.literal_eval(metadata[key])
+                names = ast.literal_eval(self.metadata[key])
                 if isinstance(names, dict):
                     by_index = {int(index): name for index, name in names.items()}
                     names = [by_index[index] for index in range(len(by_index))]

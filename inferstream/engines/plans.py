@@ -10,7 +10,7 @@ import onnx
 
 from inferstream.engines.compilers import Compiler, Outputs
 from inferstream.engines.files import one_line, replace_file
-from inferstream.engines.graph import Axis, Source, unbatchable
+from inferstream.engines.graph import Axis, Source, inputs_of, unbatchable
 from inferstream.engines.interface import DYNAMIC, Interface, Port, Ranges
 from inferstream.engines.options import OPTIONS, Setup
 from inferstream.engines.recipe import Profile, Recipe
@@ -21,6 +21,7 @@ from inferstream.engines.watcher import Watcher
 from inferstream.errors import SetupError
 
 _DATATYPES = {"FLOAT": "FP32", "HALF": "FP16"} | {n: n for n in ("BF16", "BOOL", "UINT8", "INT8", "INT32", "INT64")}
+_UNREADABLE_TYPES = ("STRING", "INT16", "UINT16", "UINT32", "UINT64")
 # These exist only in TensorRT 10, where they need a weakly typed network.
 _PRECISION_FLAGS = {"fp16", "bf16", "fp8", "fp4", "int8", "int4"} | {
     f"{verb}_precision_constraints" for verb in ("obey", "prefer")
@@ -97,6 +98,9 @@ class PlanCompiler(Compiler):
                 builder.get_plugin_registry().load_library(str(path))
 
     def _parse(self, model: onnx.ModelProto) -> None:
+        for value in [*inputs_of(model), *model.graph.output]:
+            if (kind := onnx.TensorProto.DataType.Name(value.type.tensor_type.elem_type)) in _UNREADABLE_TYPES:
+                raise SetupError(f"{value.name!r} holds {kind}, which TensorRT lacks; export the model without it")
         self.log.errors.clear()
         # The network refers to weights that the parser owns.
         self._parser = parser = self.trt.OnnxParser(self.setup.network, self.log.logger)
@@ -106,6 +110,11 @@ class PlanCompiler(Compiler):
         if not parser.num_errors:
             raise self._failure(f"cannot read {self.source.path}")
         error = parser.get_error(0)
+        if "Plugin not found" in error.desc():
+            raise SetupError(
+                f"{self.name} lacks the operator {error.node_operator()}; "
+                "export the model without it, or name a library that has it in `builder.plugins`"
+            )
         node = f", at its {error.node_operator()} node {error.node_name()!r}" if error.node_operator() else ""
         raise SetupError(f"{self.name} cannot read {self.source.path}{node}: {one_line(error.desc())}")
 

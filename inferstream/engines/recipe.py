@@ -40,6 +40,8 @@ class ImageInput(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if not all(map(math.isfinite, [self.scale, *self.mean, *self.std])) or 0 in [self.scale, *self.std]:
             raise ValueError("`scale`, `mean` and `std` must be finite, and `scale` and `std` not 0")
+        if self.scale < 1 and min(self.mean, default=0) > 255 * self.scale > 0:
+            raise ValueError("`mean` is for values in 0..1; divide it and `std` by 255, or set `scale = 1`")
 
 
 class Serving(Struct, frozen=True, kw_only=True):
@@ -56,7 +58,7 @@ class Serving(Struct, frozen=True, kw_only=True):
 
 
 class Recipe(Struct, frozen=True, kw_only=True):
-    """The keys at the top of a recipe file."""
+    """What to build from an ONNX file."""
 
     max_batch: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 0
     """The most rows in one call; the first axis of every tensor is the batch. 0, the default, means no batching."""

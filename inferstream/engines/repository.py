@@ -46,6 +46,8 @@ class Manifest(msgspec.Struct, frozen=True):
     origin: Origin
     interface: Interface
     files: dict[str, str]
+    task: dict[str, Any] = {}
+    """What the source's metadata says about its use, as keys of the model's table."""
 
 
 class Finding(msgspec.Struct, frozen=True):

@@ -2,8 +2,9 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,7 @@ def to_half(model: onnx.ModelProto) -> onnx.ModelProto:
         typed, keep_io_types=True, disable_shape_infer=True, node_block_list=list(_normalisation_nodes(typed.graph))
     )
     _skip_round_trips(half.graph, {name for node in model.graph.node for name in node.output})
+    _sort(half.graph)
     return half
 
 
@@ -76,6 +78,25 @@ def _skip_round_trips(graph: onnx.GraphProto, original: set[str]) -> None:
     }
     for node in graph.node:
         node.input[:] = [shortcuts.get(name, name) for name in node.input]
+    for skipped in shortcuts, [casts[name].input[0] for name in shortcuts]:
+        read = {name for node in _with_bodies(graph.node) for name in node.input} | {out.name for out in graph.output}
+        for name in set(skipped) - read:
+            graph.node.remove(casts[name])
+
+
+def _sort(graph: onnx.GraphProto) -> None:
+    """The converter leaves its casts at the end, but in ONNX a node follows those that it reads from."""
+    nodes = list(graph.node)
+    writers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    earlier = {
+        index: [writers[name] for inner in _with_bodies([node]) for name in inner.input if name in writers]
+        for index, node in enumerate(nodes)
+    }
+    del graph.node[:]
+    try:
+        graph.node.extend(nodes[index] for index in TopologicalSorter(earlier).static_order())
+    except CycleError:
+        raise SetupError("the ONNX graph is not valid: it has a cycle") from None
 
 
 @dataclass(frozen=True)
@@ -132,7 +153,7 @@ class Pixels:
         value.type.tensor_type.elem_type = TensorProto.UINT8
 
         names = [self.name, *(f"inferstream/image/{index}" for index in range(len(steps)))]
-        for node in _all_nodes(graph):
+        for node in _with_bodies(graph.node):
             node.input[:] = [names[-1] if name == self.name else name for name in node.input]
         for stale in [info for info in graph.value_info if info.name == self.name]:
             graph.value_info.remove(stale)
@@ -156,12 +177,13 @@ class Pixels:
         return (*shape[:-3], *shape[-2:], shape[-3]) if self.channels_first else shape
 
 
-def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
+def _with_bodies(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """The nodes, and those within their branches and loops."""
+    for node in nodes:
         yield node
         for attribute in node.attribute:
             for body in [attribute.g, *attribute.graphs]:
-                yield from _all_nodes(body)
+                yield from _with_bodies(body.node)
 
 
 def _compare(source: Source, model: onnx.ModelProto, recipe: Recipe, ranges: Ranges, pixels: Pixels | None) -> None:
