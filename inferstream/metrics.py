@@ -1,12 +1,22 @@
-"""Every metric. Each is updated once a batch at most, and no label's value comes from a caller."""
+"""The counters and histograms. Each is updated once a batch at most, and no label's value comes from a caller.
+
+Gauges cost the hot path nothing: `web.exposition` makes them from what `web.monitor` sees.
+"""
 
 import collections
 import logging
+import time
+from functools import cache
+from itertools import groupby
 from operator import attrgetter
+from typing import get_args
 
 from prometheus_client import Counter, Gauge, Histogram
 
+from inferstream import tracing
 from inferstream.schemas.job import Job
+from inferstream.schemas.messages import Code
+from inferstream.schemas.report import Incident, Tally
 
 log = logging.getLogger(__name__)
 
@@ -16,18 +26,91 @@ REQUESTS = Counter("inferstream_requests", "Requests answered.", ["model", "outc
 ERRORS = Counter("inferstream_errors", "Error events.", ["model", "code"])
 RETRIES = Counter("inferstream_retries", "Requests put back to wait after a failed call.", ["model"])
 CACHE = Counter("inferstream_cache", "Requests looked up in the result cache.", ["model", "result"])  # hit or miss
+LOST = Counter("inferstream_lost_records", "Offsets that retention deleted before they were read.")
+CPU_SECONDS = Counter("inferstream_cpu_seconds", "Processor time of the worker's processes.")
+RESTARTS = Counter("inferstream_restarts", "Processes that were started again after a crash.")
 BATCH_SIZE = Histogram("inferstream_batch_size", "Requests in one call.", ["model"], buckets=[2**n for n in range(13)])
 STAGE_SECONDS = Histogram("inferstream_stage_seconds", "Time for one batch.", ["model", "stage"], buckets=_SECONDS)
-MODEL_UP = Gauge("inferstream_model_up", "Whether the model can be called.", ["model"], multiprocess_mode="livemin")
+DELAY_SECONDS = Histogram(
+    "inferstream_delay_seconds", "From a request's timestamp to its reply, once a batch.", ["model"], buckets=_SECONDS
+)
+MODEL_UP = Gauge("inferstream_unused", "", ["model"], registry=None)
+
+incidents: collections.deque[Incident] = collections.deque(maxlen=50)
+"""The latest error events."""
+_tallies: dict[str, Tally] = collections.defaultdict(Tally)
+
+# `labels` takes several times as long as a cache does.
+_requests, _batch_size = cache(REQUESTS.labels), cache(BATCH_SIZE.labels)
+_stage_seconds, _delay_seconds = cache(STAGE_SECONDS.labels), cache(DELAY_SECONDS.labels)
+
+
+def declare(model: str) -> None:
+    """Starts a model's counters at 0, without which Prometheus would miss their first rise."""
+    RETRIES.labels(model)
+    for outcome in "ok", "error":
+        REQUESTS.labels(model, outcome)
+    for code in get_args(Code):
+        ERRORS.labels(model, code)
+
+
+def spent(stage: str, seconds: float, model: str = "") -> None:
+    """Records one batch's time in a stage. Those that all models share have no `model`."""
+    _stage_seconds(model, stage).observe(seconds)
+    stages = _tallies[model].stages
+    stages[stage] = stages.get(stage, 0) + seconds
+
+
+def called(model: str, requests: int) -> None:
+    """Records a call that Triton answered."""
+    _batch_size(model).observe(requests)
+    tally = _tallies[model]
+    tally.batches += 1
+    tally.batched += requests
 
 
 def answered(jobs: list[Job], errors: list[Job]) -> None:
     """Counts jobs whose replies have been written. `errors` are those of them that failed."""
-    counts = collections.Counter(map(attrgetter("model"), jobs))
-    for (model, code), count in collections.Counter((job.model, job.outcome.code) for job in errors).items():
+    failures = _count_errors(errors) if errors else {}
+    for model, group in _by_model(jobs).items():
+        tally, failed = _tallies[model], failures.get(model, 0)
+        _requests(model, "ok").inc(len(group) - failed)
+        tally.answered += len(group)
+        tally.failed += failed
+        record = group[len(group) // 2].record
+        if record is not None and (sent_ms := record.timestamp()[1]) > 0:
+            delay = max(0.0, time.time() - sent_ms / 1000)
+            _delay_seconds(model).observe(delay)
+            tally.timed += len(group)
+            tally.delay += delay * len(group)
+
+
+def take_tallies() -> dict[str, Tally]:
+    """What has been done since the last call, for the models that did anything."""
+    global _tallies
+    taken, _tallies = _tallies, collections.defaultdict(Tally)
+    return dict(taken)
+
+
+def _by_model(jobs: list[Job]) -> dict[str, list[Job]]:
+    groups: dict[str, list[Job]] = {}
+    for model, run in groupby(jobs, attrgetter("model")):
+        groups.setdefault(model, []).extend(run)
+    return groups
+
+
+def _count_errors(errors: list[Job]) -> dict[str, int]:
+    """An error's message may quote the input, so it goes only to the caller and into the dead letter."""
+    tracing.failed(errors)
+    failures: collections.Counter[str] = collections.Counter()
+    kinds = [(job.model, job.outcome.code) for job in errors]
+    latest = dict(zip(kinds, errors, strict=True))
+    for (model, code), count in collections.Counter(kinds).items():
+        failures[model] += count
         ERRORS.labels(model, code).inc(count)
-        REQUESTS.labels(model, "error").inc(count)
-        counts[model] -= count
-        log.warning("%s for model %r, %d times; the dead letters say more", code, model, count)
-    for model, count in (+counts).items():
-        REQUESTS.labels(model, "ok").inc(count)
+        _requests(model, "error").inc(count)
+        record = latest[model, code].record
+        source = "HTTP" if record is None else f"{record.topic()}:{record.partition()}:{record.offset()}"
+        incidents.append(Incident(time.time(), model, code, count, source))
+        log.warning("%s for %s: %d, the last from %s", code, f"model {model}" if model else "no model", count, source)
+    return failures

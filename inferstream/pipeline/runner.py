@@ -4,11 +4,11 @@ import time
 from collections.abc import Iterator
 from itertools import count
 
-from inferstream import metrics
+from inferstream import metrics, tracing, watchdog
 from inferstream.codecs.base import Batch, Codec, Tensors, blame
 from inferstream.schemas.job import Job
 from inferstream.schemas.messages import Failure, Rejected
-from inferstream.triton.endpoint import Endpoint, Target
+from inferstream.triton.endpoint import Endpoint, Metadata, Target
 from inferstream.triton.errors import BadOutput, Refused, TritonError, Unavailable
 from inferstream.triton.shared_memory import Lease
 
@@ -25,8 +25,7 @@ class Runner:
         """When Triton last confirmed the signature."""
         self.witness: Job | None = None
         """A request that succeeded. Whether it still does tells a bad request from a sick server."""
-        self._batch_size = metrics.BATCH_SIZE.labels(model)
-        self._seconds = [metrics.STAGE_SECONDS.labels(model, stage) for stage in ("encode", "infer", "decode")]
+        self._model, self._codec_name = model, f"the codec of model {model}"
 
     def run(self, jobs: list[Job]) -> list[Setback]:
         """Tries each job once. Raises `Unavailable`; a job with no outcome and in no setback waits for content."""
@@ -34,6 +33,7 @@ class Runner:
         with self.endpoint.lease() as lease:
             began = time.perf_counter()
             try:
+                watchdog.beat(self._codec_name)
                 for batch in self.codec.batches(jobs, lease.allocate):
                     try:
                         self._answer(batch, lease, began)
@@ -47,6 +47,8 @@ class Runner:
                 raise
             except Exception as error:  # A codec's fault in work on a whole batch.
                 return [([job for job in jobs if job.outcome is None], error)]
+            finally:
+                watchdog.rest()
         return setbacks
 
     def _answer(self, batch: Batch, lease: Lease, began: float) -> None:
@@ -54,29 +56,39 @@ class Runner:
         if complaint := self.codec.model.out_of_bounds(shapes):
             raise Rejected("invalid_input", complaint)
         encoded = time.perf_counter()
-        if self.target.signature.decoupled:
-            self._stream(batch)
-            inferred = time.perf_counter()
-        else:
-            version, outputs = self.endpoint.infer(self.target, batch.inputs, lease)
-            inferred = time.perf_counter()
-            self.codec.finish(batch, outputs)
-            size = _size(outputs) // len(batch.jobs)
-            for job in batch.jobs:
-                job.version = version
-                job.outcome_size = size
+        trace, inferred = tracing.begin(batch.jobs, began, encoded), None
+        try:
+            call = self._stream if self.target.signature.decoupled else self._infer
+            watchdog.rest()
+            inferred = call(batch, lease, trace.metadata if trace else ())
+        finally:
+            watchdog.beat(self._codec_name)
+            if trace:
+                trace.end(inferred)
         if (first := batch.jobs[0]).size <= _LARGEST_WITNESS:
             self.witness = Job(first.request, first.is_json, first.size, first.model, content=first.content)
-        self._batch_size.observe(len(batch.jobs))
-        times = began, encoded, inferred, time.perf_counter()
-        for histogram, start, end in zip(self._seconds, times, times[1:], strict=False):
-            histogram.observe(end - start)
+        metrics.called(self._model, len(batch.jobs))
+        metrics.spent("encode", encoded - began, self._model)
+        metrics.spent("infer", inferred - encoded, self._model)
+        metrics.spent("decode", time.perf_counter() - inferred, self._model)
 
-    def _stream(self, batch: Batch) -> None:
+    def _infer(self, batch: Batch, lease: Lease, metadata: Metadata) -> float:
+        """Gives the jobs their outcomes, and returns when Triton answered. So does `_stream`."""
+        version, outputs = self.endpoint.infer(self.target, batch.inputs, lease, metadata)
+        inferred = time.perf_counter()
+        watchdog.beat(self._codec_name)
+        self.codec.finish(batch, outputs)
+        size = _size(outputs) // len(batch.jobs)
+        for job in batch.jobs:
+            job.version = version
+            job.outcome_size = size
+        return inferred
+
+    def _stream(self, batch: Batch, lease: Lease, metadata: Metadata) -> float:
         (job,), (sample,), sequence = batch.jobs, batch.samples, count()
 
         def responses() -> Iterator[Tensors]:
-            for version, outputs in self.endpoint.stream(self.target, batch.inputs):
+            for version, outputs in self.endpoint.stream(self.target, batch.inputs, metadata):
                 job.version = version
                 job.outcome_size = max(job.outcome_size, _size(outputs))
                 yield outputs
@@ -91,6 +103,7 @@ class Runner:
             raise
         except Exception as error:
             job.outcome = blame(error, "invalid_output")
+        return time.perf_counter()
 
 
 def failure_for(error: Exception) -> Failure:

@@ -1,0 +1,26 @@
+"""Finds threads that have stopped in our own code or a codec's, as opposed to those that wait for a server."""
+
+import time
+from threading import Thread, current_thread
+
+_working: dict[Thread, tuple[str, float]] = {}
+
+
+def beat(what: str = "") -> None:
+    """Says that this thread gets on with `what`, by default its own loop, and will soon call `beat` or `rest` again."""
+    _working[current_thread()] = what, time.monotonic()
+
+
+def rest() -> None:
+    """Says that this thread may now wait for any length of time."""
+    _working.pop(current_thread(), None)
+
+
+def stuck(seconds: float) -> str | None:
+    """What has made no progress for that long, if anything."""
+    for thread, (what, since) in _working.copy().items():
+        if not thread.is_alive():
+            _working.pop(thread, None)
+        elif time.monotonic() - since > seconds:
+            return what or f"the {thread.name}"
+    return None
