@@ -1,14 +1,32 @@
 """The `[store]` table of the configuration."""
 
+import re
+
 from msgspec import Struct
 
-from inferstream.schemas.units import Location
+from inferstream.schemas.units import Duration, Location, MiB, Size
+
+_HOST = r"((\*\.)?[\w-]+(\.[\w-]+)*|\[[0-9a-fA-F:]+\])(:\d{1,5})?"
 
 
 class StoreConfig(Struct, frozen=True, kw_only=True):
     """Content that requests and replies refer to rather than carry."""
 
     url: Location | None = None
-    """A folder, or `s3://bucket/prefix`."""
+    """A folder, such as `./store`, or `s3://bucket/prefix`."""
+    endpoint: str | None = None
+    """The address of an S3 server that is not Amazon's, such as `http://127.0.0.1:8333`."""
+    wait: Duration = Duration(2)
+    """How long content may be missing before its request fails as `not_found`."""
     image_hosts: list[str] = []
-    """The hosts that an `image_url` may name."""
+    """The hosts that an `image_url` may name: `example.com`, `*.example.com` or, off ports 80 and 443, `host:port`."""
+    image_timeout: Duration = Duration(10)
+    """How long one `image_url` may take to download, redirects included."""
+    image_size: Size = Size(32 * MiB)
+    """The largest file that an `image_url` may name. `limits.record` applies too."""
+
+    def __post_init__(self) -> None:
+        if self.url is not None and "://" not in self.url and not self.url.startswith("/"):
+            raise ValueError(f'`url` must be s3://bucket/prefix or a path, such as "./{self.url or "store"}"')
+        if strangers := [host for host in self.image_hosts if not re.fullmatch(_HOST, host)]:
+            raise ValueError(f"`image_hosts` takes example.com, *.example.com or host:port, not {strangers[0]!r}")
