@@ -2,7 +2,7 @@
 
 - A batch that fails is halved until the culprits stand alone.
 - A culprit is blamed only if the model works: the witness, a request that succeeded before, still succeeds. With no
-  witness the model's readiness must do, but only for a few requests in a row.
+  witness the model's readiness must do, but only when there is no other request to try, and for a few in a row.
 - Requests that were under way when the server went down get a strike. After two they run one at a time, and one that
   takes a working server down three more times is blamed.
 """
@@ -36,7 +36,7 @@ class Undecided(Unavailable):
 class Judge:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
-        self._blamed_without_witness = 0
+        self._failed_without_witness: set[Job] = set()
 
     def serve(self, jobs: list[Job]) -> None:
         """Runs `jobs`, and fails those that are at fault. Raises `Unavailable` if the rest must wait."""
@@ -88,7 +88,7 @@ class Judge:
 
     def _convict(self, culprits: dict[Job, Exception]) -> None:
         doubtful = [job for job, error in culprits.items() if isinstance(error, Failed)]
-        may_blame = not doubtful or self._check_model(culprits[doubtful[0]]) or self._may_blame_unseen(len(doubtful))
+        may_blame = not doubtful or self._check_model(culprits[doubtful[0]]) or self._may_blame_unseen(doubtful)
         for job, error in culprits.items():
             if may_blame or not isinstance(error, Failed):
                 job.outcome = failure_for(error)
@@ -107,7 +107,7 @@ class Judge:
             job.strikes += 1
             if job.strikes < _STRIKES_TO_FAIL:
                 raise
-            if not (worked or self._may_blame_unseen(1)):
+            if not (worked or self._may_blame_unseen([job])):
                 raise Undecided({job: error}) from None
             message = f"the model went down each of the {job.strikes} times that it was given this request: {error}"
             job.outcome = Rejected("inference_failed", message).failure
@@ -130,6 +130,10 @@ class Judge:
             return self.runner.endpoint.is_ready(self.runner.target.name, self.runner.target.version)
         return False
 
-    def _may_blame_unseen(self, count: int) -> bool:
-        self._blamed_without_witness += count
-        return self._blamed_without_witness <= _LONGEST_RUN_WITHOUT_WITNESS
+    def _may_blame_unseen(self, jobs: list[Job]) -> bool:
+        """Not the first time: suspects come again only after every other request has had its turn."""
+        failed = self._failed_without_witness
+        is_second_time = failed.issuperset(jobs)
+        if len(failed) <= _LONGEST_RUN_WITHOUT_WITNESS:
+            failed.update(jobs[: _LONGEST_RUN_WITHOUT_WITNESS + 1])
+        return is_second_time and len(failed) <= _LONGEST_RUN_WITHOUT_WITNESS

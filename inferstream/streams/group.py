@@ -4,6 +4,8 @@ import logging
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 from confluent_kafka import (
@@ -115,10 +117,13 @@ class Group:
     def _assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         consumer.incremental_assign([])
         self.has_joined = True
+        if partitions:
+            log.info("Assigned %s", _describe(partitions))
         self.reopen([(partition.topic, partition.partition) for partition in partitions])
 
     def _revoke(self, consumer: Consumer, partitions: list[TopicPartition], *, is_lost: bool = False) -> None:
         keys = [(partition.topic, partition.partition) for partition in partitions]
+        log.info("%s %s", "Lost" if is_lost else "Handing over", _describe(partitions))
         self._on_revoked(keys, is_lost)
         self._unopened.difference_update(keys)
         consumer.incremental_unassign([])
@@ -149,3 +154,8 @@ class Group:
         if error.fatal() or error.code() == KafkaError._FATAL:
             raise SetupError(f"cannot take part in the group {self._name}: {error.str()}")
         log.warning("Group %s: %s", self._name, error.str())
+
+
+def _describe(partitions: list[TopicPartition]) -> str:
+    by_topic = groupby(sorted(partitions, key=attrgetter("topic", "partition")), attrgetter("topic"))
+    return ", ".join(f"{topic} {[each.partition for each in group]}" for topic, group in by_topic)

@@ -66,7 +66,7 @@ class Ledger:
         self.inherited = inherited
         """Where the last owner stopped. What it says of offsets not yet read again still holds."""
         self.read = inherited.offset
-        self.passed = 0
+        self.passed = sum(len(backlog.passed) for backlog in inherited.backlogs.values())
         self.is_closed = False
         self._tracks: dict[str, Track] = {}
 
@@ -82,7 +82,6 @@ class Ledger:
         if backlog := self.inherited.backlogs.get(name):
             while track.queue and track.queue[0].record.offset() < backlog.start:
                 track.passed.append(track.queue.popleft())
-                self.passed += 1
 
     def checkpoint(self) -> Checkpoint:
         self._tracks = {name: track for name, track in self._tracks.items() if track.passed or track.queue}

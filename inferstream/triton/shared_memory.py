@@ -1,7 +1,7 @@
 """Regions of system shared memory, through which large tensors reach a Triton on the same host.
 
 Each region is a file that its worker keeps locked. A file that can be locked belongs to a worker that has died, and is
-swept away by the next.
+swept away by the next, as is the server's registration of any region that has no file.
 """
 
 import fcntl
@@ -62,7 +62,6 @@ class RegionPool:
         self._lock = threading.Lock()
         self._regions: set[Region] = set()
         self._free: list[Region] = []
-        self._unregister_later: list[str] = []
         self._refused_until = 0.0
 
     def take(self, size: int) -> Region | None:
@@ -94,16 +93,14 @@ class RegionPool:
         """Gives up every region, because the worker stops or the server has forgotten them."""
         with self._lock:
             self._free.clear()
-            for region in list(self._regions):
-                self._remove(region)
-            with suppress(Unavailable):
-                self._unregister()
+            if regions := list(self._regions):
+                for region in regions:
+                    self._remove(region)
+                self._sweep()
 
     def _create(self, size: int) -> Region | None:
         region = None
         try:
-            self._sweep()
-            self._unregister()
             region = Region(size)
             request = service_pb2.SystemSharedMemoryRegisterRequest(
                 name=region.name, key=f"/{region.name}", byte_size=size
@@ -117,31 +114,26 @@ class RegionPool:
                 self._refused_until = time.monotonic() + _RETRY_SECONDS
             return None
         self._regions.add(region)
+        self._sweep()
         return region
 
     def _remove(self, region: Region) -> None:
         self._regions.remove(region)
-        self._unregister_later.append(region.name)
         region.remove()
 
-    def _unregister(self) -> None:
-        while self._unregister_later:
-            request = service_pb2.SystemSharedMemoryUnregisterRequest(name=self._unregister_later[-1])
-            try:
-                self._rpc("SystemSharedMemoryUnregister", request)
-            except Unavailable:
-                raise
-            except TritonError as error:
-                log.debug("Region %s was not unregistered: %s", request.name, error)
-            self._unregister_later.pop()
-
     def _sweep(self) -> None:
+        """Call it only once a region has been registered, which shows that the server has the same /dev/shm."""
         for path in _FOLDER.glob(f"{_PREFIX}*"):
             with suppress(OSError), path.open("rb") as file:
                 if path.stat().st_size:  # An empty one is about to be locked by its maker.
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     path.unlink()
-                    self._unregister_later.append(path.name)
+        with suppress(TritonError):  # What is left, the next sweep finds.
+            for name in self._rpc("SystemSharedMemoryStatus", service_pb2.SystemSharedMemoryStatusRequest()).regions:
+                if name.startswith(_PREFIX) and not (_FOLDER / name).exists():
+                    self._rpc(
+                        "SystemSharedMemoryUnregister", service_pb2.SystemSharedMemoryUnregisterRequest(name=name)
+                    )
 
 
 class Lease:
