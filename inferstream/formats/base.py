@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from inferstream.formats.headers import OWN_HEADERS, UNREADABLE_HEADER, headers_size, origin_of, read_headers
-from inferstream.schemas.config import Config
+from inferstream.schemas.config import Config, Limits
 from inferstream.schemas.job import JOB_OVERHEAD, Headers, Job, Record
 from inferstream.schemas.messages import ABSENT, Failure, Rejected, Request, Source
 from inferstream.schemas.names import unknown
@@ -93,3 +93,8 @@ def blank_job(record: Record) -> Job:
     job.headers = [header for header in headers if not header[0].startswith(OWN_HEADERS)]
     job.request.id = origin_of(headers) or job.request.id
     return job
+
+
+def check_size(value: bytes, limits: Limits) -> None:
+    if len(value) > limits.record:
+        raise Rejected("too_large", f"the request has {len(value)} bytes; the limit is {limits.record}")

@@ -1,19 +1,23 @@
 """The configuration. The text under each key is its entry in the manual."""
 
+import re
 from fnmatch import fnmatchcase
+from graphlib import CycleError, TopologicalSorter
 from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.schemas.model_config import ModelConfig
+from inferstream.schemas.names import unknown
+from inferstream.schemas.source_config import FormatsConfig, RegistryConfig, SourceConfig
 from inferstream.schemas.store_config import StoreConfig
+from inferstream.schemas.topic import TOPIC_NAME as TOPIC_NAME
+from inferstream.schemas.topic import Topic, read_start
 from inferstream.schemas.triton_config import TritonConfig
 from inferstream.schemas.units import Duration, MiB, Size
 from inferstream.schemas.web_config import WebConfig
 
-TOPIC_NAME = r"[A-Za-z0-9._-]{1,249}"
-Topic = Annotated[str, Meta(pattern=f"^{TOPIC_NAME}$")]
 Count = Annotated[int, Meta(ge=1)]
 
 
@@ -67,15 +71,20 @@ class Config(Struct, frozen=True, kw_only=True):
     web: WebConfig = WebConfig()
     store: StoreConfig = StoreConfig()
     models: dict[str, ModelConfig] = {}
+    sources: dict[str, SourceConfig] = {}
+    schema_registry: RegistryConfig = RegistryConfig()
+    formats: FormatsConfig = FormatsConfig()
 
     def __post_init__(self) -> None:
+        for name, source in self.sources.items():
+            self._check_source(name, source)
+        self._check_peers()
+        self._check_flow()
         own = [model.topic for model in self.models.values() if model.topic]
         if shared := {topic for topic in own if own.count(topic) > 1}:
             raise ValueError(f"several models have the topic {shared.pop()!r}; list it in `topics.requests` instead")
         if self.topics.replies in self.reserved_topics:
             raise ValueError("`topics.replies` is also a request or dead-letter topic; give it one of its own")
-        if self.topics.dead_letters in self.request_topics:
-            raise ValueError("`topics.dead_letters` is also a request topic; give it one of its own")
 
     @property
     def request_topics(self) -> dict[str, str | None]:
@@ -85,8 +94,76 @@ class Config(Struct, frozen=True, kw_only=True):
     @property
     def reserved_topics(self) -> set[str]:
         """The topics that no reply may go to."""
-        return {*self.request_topics, self.topics.dead_letters}
+        return {*self._readers(), *self._dead_letter_topics()}
+
+    @property
+    def tensor_models(self) -> list[str]:
+        """The models that take and give their own tensors, as the peers' formats need."""
+        return [name for name, model in self.models.items() if model.task == "tensor" and not model.codec]
+
+    @property
+    def seldon_models(self) -> list[str]:
+        seldon = self.formats.seldon
+        return [] if seldon is None else self.tensor_models if seldon.models is None else seldon.models
 
     def allows_reply_to(self, topic: str) -> bool:
         patterns = [self.topics.replies, *self.topics.allowed_replies]
         return topic not in self.reserved_topics and any(fnmatchcase(topic, pattern) for pattern in patterns)
+
+    def _check_source(self, name: str, source: SourceConfig) -> None:
+        if not re.fullmatch(TOPIC_NAME, name):
+            raise ValueError(f"the source {name!r} needs a name of letters, digits, dots, dashes and underscores")
+        if source.model not in self.models:
+            raise ValueError(f"sources.{name}.model: {unknown('model', source.model, self.models)}")
+        if source.value in ("avro", "protobuf") and not self.schema_registry.url:
+            raise ValueError(f"sources.{name} reads {source.value}, which needs `url` under [schema_registry]")
+        for other_name, other in self.sources.items():
+            if other.topic == source.topic and read_start(other.start) != read_start(source.start):
+                raise ValueError(
+                    f"the sources {name} and {other_name} share the group's offsets on {source.topic}; "
+                    "give them the same `start`, or run one in a worker with a `kafka.group` of its own"
+                )
+
+    def _check_peers(self) -> None:
+        versioned = self.formats.mlserver.versions if self.formats.mlserver else ()
+        for key, models in {"mlserver.versions": versioned, "seldon.models": self.seldon_models}.items():
+            if strangers := [model for model in models if model not in self.tensor_models]:
+                raise ValueError(f"formats.{key}: {unknown('tensor model', strangers[0], self.tensor_models)}")
+        if (self.formats.mlserver or self.formats.seldon) and not self.tensor_models:
+            raise ValueError("the formats under [formats] carry tensors; add a model whose task is `tensor`")
+
+    def _check_flow(self) -> None:
+        """A source may read what another writes, as long as no event comes round again."""
+        readers, dead_letters = self._readers(), self._dead_letter_topics()
+        if shared := [topic for topic in readers if len(readers[topic]) > 1]:
+            raise ValueError(f"{' and '.join(sorted(readers[shared[0]]))} both read {shared[0]}; it has one format")
+        written = {f"sources.{name}.to": source.to for name, source in self.sources.items()}
+        if mlserver := self.formats.mlserver:
+            written |= {"formats.mlserver.output": mlserver.output, "formats.mlserver.errors": mlserver.errors}
+        for key, topic in written.items():
+            may_be_read = key.startswith("sources") and readers.get(topic) == {"[sources]"}
+            if topic in dead_letters or (topic in readers and not may_be_read):
+                raise ValueError(f"`{key}` is also a request or dead-letter topic; give it one of its own")
+        if looped := dead_letters & readers.keys():
+            raise ValueError(f"`dead_letters` is also a request topic, {min(looped)}; give it one of its own")
+        graph: TopologicalSorter[str] = TopologicalSorter()
+        for source in self.sources.values():
+            graph.add(source.to, source.topic)
+        try:
+            graph.prepare()
+        except CycleError as error:
+            raise ValueError(f"sources would read their own replies: {' -> '.join(error.args[1])}") from None
+
+    def _readers(self) -> dict[str, set[str]]:
+        """Each topic that is read, with the tables that ask for it."""
+        mlserver, seldon = self.formats.mlserver, self.formats.seldon
+        tables = {
+            "[topics]": list(self.request_topics),
+            "[sources]": [source.topic for source in self.sources.values()],
+            "[formats.mlserver]": [mlserver.input] if mlserver else [],
+            "[formats.seldon]": list(map(seldon.inputs, self.seldon_models)) if seldon else [],
+        }
+        return {topic: {t for t in tables if topic in tables[t]} for topics in tables.values() for topic in topics}
+
+    def _dead_letter_topics(self) -> set[str]:
+        return {self.topics.dead_letters, *filter(None, (source.dead_letters for source in self.sources.values()))}

@@ -1,9 +1,53 @@
 """Which topics a configuration has the worker read, and in which formats."""
 
+import runpy
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from inferstream.errors import SetupError
+from inferstream.formats.base import Format
 from inferstream.formats.native import NativeFormat
+from inferstream.formats.source import SourceFormat
 from inferstream.schemas.config import Config
+from inferstream.schemas.topic import Start
 from inferstream.streams.partition import Route
+from inferstream.streams.start import Starts
 
 
 def routes_of(config: Config) -> dict[str, Route]:
-    return {topic: Route([NativeFormat(config, model)]) for topic, model in config.request_topics.items()}
+    """Nothing is connected to until a route is used. To run a format otherwise, pass a changed `config`."""
+    routes = {topic: Route([NativeFormat(config, model)]) for topic, model in config.request_topics.items()}
+    starts = Starts(config.kafka)
+
+    def add(topic: str, start: Start, format: Format) -> None:
+        routes.setdefault(topic, Route([], partial(starts.offset, topic, start))).formats.append(format)
+
+    for name, source in config.sources.items():
+        add(source.topic, source.start, source_format(config, name))
+    return routes
+
+
+def source_format(config: Config, name: str) -> SourceFormat:
+    source = config.sources[name]
+    transform = _import_transform(f"sources.{name}.transform", source.transform) if source.transform else None
+    return SourceFormat(config, name, transform=transform)
+
+
+def _import_transform(key: str, name: str) -> Callable[[Any], Any]:
+    module, _, attribute = name.rpartition(":")
+    if not module:
+        raise SetupError(f"{key}: expected module:function or ./file.py:function, not {name!r}")
+    sys.path.append(str(Path.cwd()))  # An installed command, unlike `python -m`, does not look there.
+    try:
+        function: Callable[[Any], Any] = (
+            runpy.run_path(module)[attribute] if module.endswith(".py") else resolve_name(name)
+        )
+    except Exception as error:
+        raise SetupError(f"{key}: cannot load {name}: {type(error).__name__}: {error}") from error
+    if not callable(function):
+        raise SetupError(f"{key}: {name} is not a function")
+    return function
