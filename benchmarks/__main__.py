@@ -1,0 +1,76 @@
+import signal
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from contextlib import nullcontext, suppress
+from pathlib import Path
+
+import click
+
+from benchmarks import report
+from benchmarks.cases import CASES, SUITES, Case
+from benchmarks.rig import Rig, serve
+from benchmarks.trial import Bench
+from benchmarks.workloads import WrongReplyError
+from inferstream.errors import SetupError
+from inferstream.local.process import interrupt_on_signals
+
+PROFILES = Path(tempfile.gettempdir(), "inferstream-profiles")
+_LISTING = "\n\n".join(f"{name}: {', '.join(cases)}" for name, cases in SUITES.items())
+
+
+@click.command(epilog=f"The suites and their cases:\n\n{_LISTING}")
+@click.argument("names", metavar="[CASE|SUITE|serve]...", nargs=-1, type=click.Choice([*SUITES, *CASES, "serve"]))
+@click.option("--only", metavar="NAME,...", help="Run only these contenders, such as inferstream,hand_loop.")
+@click.option("--scale", default=1.0, help="Multiply the number of requests by this.")
+@click.option("--repeat", default=1, help="Take the median of this many rounds, in each of which every contender runs.")
+@click.option("--servers", type=click.Path(exists=True, path_type=Path), envvar="BENCH_SERVERS", help="See `serve`.")
+@click.option("--profile", is_flag=True, help="Print the hottest lines of each contender, with py-spy.")
+@click.option("--save", is_flag=True, help="Write the charts to docs/, and print the tables as Markdown.")
+def main(
+    names: tuple[str, ...], only: str | None, scale: float, repeat: int, servers: Path | None, profile: bool, save: bool
+) -> None:
+    """Measure inferstream beside its rivals, and check every reply. By default, run the suite `main`.
+
+    `serve` keeps the servers up for other runs. The exit status is 1 if a contender fails or a reply is wrong.
+    """
+    interrupt_on_signals()
+    chosen = {case: CASES[case] for name in names or ["main"] if name != "serve" for case in SUITES.get(name, [name])}
+    results, failures = {}, []
+    with nullcontext(servers) if servers else serve() as folder:
+        if "serve" in names:
+            print(f"export BENCH_SERVERS={folder}", flush=True)
+            with suppress(KeyboardInterrupt):
+                signal.pause()
+        for name, case in chosen.items():
+            try:
+                with Bench(Rig(folder), scale) as bench:
+                    results[name] = measure(bench, name, case, only, repeat, profile)
+            except (WrongReplyError, SetupError) as error:
+                print(f"{name} failed: {error}", file=sys.stderr)
+                failures.append(name)
+            else:
+                report.show(case, results[name], markdown=save)
+    if failures:
+        sys.exit(f"Failed: {', '.join(failures)}")
+
+
+def measure(bench: Bench, name: str, case: Case, only: str | None, repeat: int, profile: bool) -> report.Results:
+    """Contenders take turns, so that a slow minute of the machine falls on all of them."""
+    rounds = defaultdict(list)
+    for _ in range(repeat):
+        for label, trial in case.trials.items():
+            if not only or label.split()[0].rstrip(",") in only.split(","):
+                bench.profile = PROFILES / f"{name}-{label}.txt".replace(" ", "-") if profile else None
+                started = time.monotonic()
+                rounds[label].append(figures := trial(bench))
+                summary = ", ".join(
+                    f"{metric} {value:{report.METRICS[metric].form}}" for metric, value in figures.items()
+                )
+                print(f"{name}, {label}: {summary} ({time.monotonic() - started:.0f} s in all)", file=sys.stderr)
+    return {label: {m: statistics.median(run[m] for run in runs) for m in runs[0]} for label, runs in rounds.items()}
+
+
+main(prog_name="python -m benchmarks")

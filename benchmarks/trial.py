@@ -1,0 +1,77 @@
+"""One measurement of one contender."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from benchmarks.checker import check
+from benchmarks.contenders import Deployment
+from benchmarks.meter import profiled
+from benchmarks.rig import Record, Rig, unique
+from benchmarks.workloads import Workload
+
+Figures = dict[str, float]
+"""By the names in `report.METRICS`."""
+
+
+@dataclass
+class Bench(ExitStack):
+    """What the trials of one case share. Leaving it deletes their backlogs."""
+
+    rig: Rig
+    scale: float
+    profile: Path | None = None
+    """Where the profile of the next trial goes, if one is wanted."""
+    _backlogs: dict[tuple[Workload, int], str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        ExitStack.__init__(self)
+
+    def scaled(self, count: float) -> int:
+        return max(20, round(count * self.scale))
+
+    def backlog(self, workload: Workload, count: int) -> str:
+        """A topic that holds the first `count` requests."""
+        if (workload, count) not in self._backlogs:
+            topic = self._backlogs[workload, count] = unique("requests")
+            self.enter_context(self.rig.topics(topic, partitions=workload.partitions))
+            records = (workload.record(number, f"{topic}.replies") for number in range(count))
+            self.rig.fill(topic, records, workload.compression)
+        return self._backlogs[workload, count]
+
+    @contextmanager
+    def deploy(self, workload: Workload, backlog: int = 0) -> Iterator[Deployment]:
+        """The model and topics for one run."""
+        self.rig.load(workload.model)
+        with ExitStack() as topics:
+            deployment = Deployment(self.rig, workload, self.backlog(workload, backlog) if backlog else unique("live"))
+            if not backlog:
+                topics.enter_context(self.rig.topics(deployment.requests, partitions=workload.partitions))
+            topics.enter_context(self.rig.topics(*deployment.replies, deployment.dead_letters))
+            yield deployment
+
+    def profiling(self, pid: int) -> AbstractContextManager[None]:
+        return profiled(pid, self.profile) if self.profile else nullcontext()
+
+
+class Trial(Protocol):
+    def __call__(self, bench: Bench) -> Figures: ...
+
+
+def checked_replies(deployment: Deployment, count: int) -> np.ndarray:
+    """Checks the replies, and gives the Unix time at which each was appended, by the number of its request."""
+    positions = {topic: position for position, topic in enumerate(deployment.replies)}
+    keys, times = [], []
+
+    def replies() -> Iterator[tuple[int, Record]]:
+        for message in deployment.rig.read(deployment.replies):
+            keys.append(key := message.key())
+            times.append(message.timestamp()[1])
+            yield positions[message.topic()], Record(message.value(), key, message.headers())
+
+    check(deployment.workload, count, replies())
+    return np.array(times)[np.argsort([int(key[1:]) for key in keys])] / 1000
