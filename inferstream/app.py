@@ -6,6 +6,7 @@ Requests bypass Faust's streams, which acknowledge events that failed and cost o
 import asyncio
 import logging
 import signal
+import time
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,43 +15,68 @@ import faust
 import mode
 from faust.app import BootStrategy
 
+from inferstream import logs, tracing
 from inferstream.config import load_config
 from inferstream.schemas.config import Config
 from inferstream.streams.worker import Worker
+from inferstream.supervisor import Seat
+from inferstream.web.listener import announce, listen
+from inferstream.web.monitor import Monitor
 from inferstream.web.server import serve
 
 _FAUST_LOG = logging.getLogger("faust.inferstream")  # Services would log their every step as ours.
+_QUIET_START_SECONDS = 5
 
 
 def add_worker(app: faust.App, config: Config | str | Path = "inferstream.toml") -> None:
     """Has `app` run an inferstream worker, which starts and stops with it. A fault in the worker crashes `app`."""
-    settings = config if isinstance(config, Config) else load_config(config)
+    _add_service(app, config if isinstance(config, Config) else load_config(config), None)
 
+
+def _add_service(app: faust.App, config: Config, seat: Seat | None) -> None:
     @app.service
     class InferstreamService(mode.Service):
         logger = _FAUST_LOG
-        worker: Worker | None = None
+        monitor: Monitor | None = None
 
         async def on_start(self) -> None:
-            worker = Worker(settings)
-            self.server = await serve(worker)
-            self.worker = worker
+            logs.hide_secrets(config)
+            tracing.start()
+            worker = Worker(config)
+            monitor, listener = Monitor(worker, seat), seat.listener if seat else listen(config.web)
+            self.server = await serve(monitor, listener)
+            if seat is None or (seat.number == 1 and not seat.is_restart):
+                announce(listener)
+            self.monitor = monitor
+            monitor.start()
             worker.start()
             self.add_future(self._watch(worker))
+            self.add_future(_release_logs(worker))
 
         async def on_stop(self) -> None:
-            if self.worker:
+            if monitor := self.monitor:
+                monitor.is_stopping = True
                 try:
-                    await asyncio.to_thread(self.worker.stop)
+                    await asyncio.to_thread(monitor.worker.stop)
                 except Exception as fault:
                     app.crash_reason = app.crash_reason or fault
                 await self.server.cleanup()
+                monitor.close()
+                await asyncio.to_thread(tracing.stop)
 
         async def _watch(self, worker: Worker) -> None:
             with suppress(Exception):  # `on_stop` reports it.
                 await asyncio.shield(asyncio.wrap_future(worker.ended))
             if not self.should_stop:
                 await self.crash(worker.ended.exception() or RuntimeError("the worker ended"))
+
+
+async def _release_logs(worker: Worker) -> None:
+    """Until the worker has joined its group, a mistake may yet turn up that should be the only thing said."""
+    give_up_at = time.monotonic() + _QUIET_START_SECONDS
+    while not (worker.writer and worker.writer.group.has_joined) and time.monotonic() < give_up_at:
+        await asyncio.sleep(0.02)
+    logs.release()
 
 
 class _WithoutKafka(BootStrategy):
@@ -62,11 +88,11 @@ class _App(faust.App):
     logger = _FAUST_LOG
 
 
-async def run(config: Config) -> None:
+async def run(config: Config, seat: Seat | None = None) -> None:
     """Runs the worker until SIGTERM or SIGINT. Raises the fault that stopped it earlier, if one did."""
     with TemporaryDirectory() as scratch:  # Faust makes folders for tables that we do not have.
         app = _App(config.kafka.group, datadir=scratch, loop=asyncio.get_running_loop())
-        add_worker(app, config)
+        _add_service(app, config, seat)
         signalled = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             app.loop.add_signal_handler(number, signalled.set)

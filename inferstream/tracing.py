@@ -38,7 +38,7 @@ def start() -> None:
     global _provider, _tracer, _propagator, trace
     name = os.getenv("OTEL_TRACES_EXPORTER") or ("otlp" if _otlp_setting("ENDPOINT") else "none")
     if _provider or name == "none" or os.getenv("OTEL_SDK_DISABLED", "").lower() == "true":
-        return
+        return None
     if name == "otlp":
         protocol = _otlp_setting("PROTOCOL") or "http/protobuf"
         if protocol not in _OTLP:

@@ -1,27 +1,84 @@
+import logging
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from inferstream.cli import config_option
+from inferstream.errors import SetupError
+
+if TYPE_CHECKING:
+    from inferstream.schemas.config import Config
+    from inferstream.supervisor import Seat
+
+log = logging.getLogger(__name__)
 
 
-@click.command()
+@click.command(context_settings={"show_default": True})
 @config_option
-@click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info")
-def command(config_path: Path, log_level: str) -> None:
+@click.option(
+    "--processes",
+    type=click.IntRange(1, 256),
+    default=1,
+    metavar="N",
+    help="Run N workers behind one port, and restart any that crashes. Each has a `limits.memory` of its own.",
+)
+@click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+    default="info",
+    envvar="INFERSTREAM_LOG_LEVEL",
+    show_envvar=True,
+    help="debug has no rate limit, and may quote inputs.",
+)
+@click.option(
+    "--log-format",
+    type=click.Choice(["plain", "json"], case_sensitive=False),
+    default="plain",
+    envvar="INFERSTREAM_LOG_FORMAT",
+    show_envvar=True,
+    help="json writes one object a line.",
+)
+def command(config_path: Path, processes: int, log_level: str, log_format: str) -> None:
     """Answer the requests on Kafka until stopped.
 
     SIGTERM or Ctrl-C finishes the batches under way, commits and exits.
     """
+    from inferstream import logs
+    from inferstream.config import load_config
+    from inferstream.supervisor import Supervisor
+
+    logs.set_up(log_level, log_format)
+    try:
+        config = load_config(config_path)
+        if processes == 1:
+            _work(config, None)
+        else:
+            Supervisor(config, partial(_work, config)).run(processes)
+    except SetupError as error:
+        if log_format == "plain":
+            raise SetupError(logs.redact(str(error))) from None
+        log.critical("%s", error)
+        raise SystemExit(1) from None
+
+
+def _work(config: "Config", seat: "Seat | None") -> None:
     import asyncio
 
-    from inferstream import logs, runtime
-    from inferstream.config import load_config
+    from confluent_kafka import KafkaException
 
-    config = load_config(config_path)
-    logs.set_up(log_level)
-
-    from inferstream import app
+    from inferstream import app, logs, runtime
 
     runtime.tune()
-    asyncio.run(app.run(config))
+    logs.hold()
+    try:
+        asyncio.run(app.run(config, seat))
+    except SetupError:
+        logs.release(discard=True)
+        raise
+    except Exception as error:
+        logs.release()
+        log.critical("The worker crashed: %s", error if type(error) is KafkaException else "see below", exc_info=error)
+        raise SystemExit(1) from None
+    logs.release(discard=seat is not None)  # One that is stopped this early makes way for a sibling's set-up error.

@@ -1,45 +1,104 @@
-"""Health, readiness and metrics over HTTP."""
+"""The worker's HTTP server: probes, metrics, the status page and, if it is turned on, inference."""
 
-import logging
+import asyncio
+import hmac
+import socket
+import time
+from base64 import b64decode
+from contextlib import suppress
+from importlib.metadata import version
+from importlib.resources import files
 
+import msgspec
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from inferstream.errors import SetupError
-from inferstream.streams.worker import Worker
+from inferstream.web import exposition, infer
+from inferstream.web.monitor import Monitor
+from inferstream.web.summary import merge_models, summarise
 
-log = logging.getLogger(__name__)
+_PAGE_FILES = {
+    "/": ("index.html", "text/html"),
+    "/status.css": ("status.css", "text/css"),
+    "/status.js": ("status.js", "text/javascript"),
+}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
 
-DEFAULT_PORT = 6066
+
+class _Pages:
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor, self._config = monitor, monitor.worker.config
+        self._version = version("inferstream")
+
+    async def healthz(self, request: web.Request) -> web.Response:
+        """Under a supervisor, a process that is stuck is restarted by it."""
+        reason = None if self._monitor.seat else self._monitor.report().stuck
+        return web.Response(text=reason or "ok", status=503 if reason else 200)
+
+    async def readyz(self, request: web.Request) -> web.Response:
+        reports = self._monitor.reports()
+        if reasons := self._monitor.unready(reports):
+            return web.Response(text="\n".join(reasons), status=503)
+        missing = [f"model {name}: {model.problem}" for name, model in merge_models(reports).items() if model.problem]
+        return web.Response(text="\n".join(["ok", *missing]))
+
+    async def metrics(self, request: web.Request) -> web.Response:
+        body = await asyncio.to_thread(exposition.render, self._monitor)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+    async def page(self, request: web.Request) -> web.Response:
+        self._check_token(request)
+        name, content_type = _PAGE_FILES[request.path]
+        text = files(__package__).joinpath("page", name).read_text("utf-8")
+        return web.Response(text=text, content_type=content_type, headers=_PAGE_HEADERS)
+
+    async def status(self, request: web.Request) -> web.Response:
+        self._check_token(request)
+        body = await asyncio.to_thread(self._status)
+        return web.Response(body=body, content_type="application/json", headers=_PAGE_HEADERS)
+
+    def _status(self) -> bytes:
+        reports, kafka = self._monitor.reports(), self._config.kafka
+        about = {
+            "version": self._version,
+            "group": kafka.group,
+            "delivery": kafka.delivery,
+            "processes": len(reports),
+            "unready": self._monitor.unready(reports) + [report.stuck for report in reports if report.stuck],
+        }
+        return msgspec.json.encode(about | summarise(reports, time.time()))
+
+    def _check_token(self, request: web.Request) -> None:
+        """A program sends it as a bearer token, and a browser as the password of any user."""
+        if (token := self._config.web.token) is None:
+            return
+        scheme, _, credentials = request.headers.get("Authorization", "").partition(" ")
+        given = credentials.encode(errors="replace")
+        if scheme.lower() == "basic":
+            with suppress(ValueError):
+                given = b64decode(given).partition(b":")[2]
+        if not hmac.compare_digest(given, token.encode()):
+            challenge = {"WWW-Authenticate": 'Basic realm="inferstream", charset="UTF-8"'}
+            raise web.HTTPUnauthorized(text="give `web.token` as the password or as a bearer token", headers=challenge)
 
 
-async def serve(worker: Worker) -> web.AppRunner:
+async def serve(monitor: Monitor, listener: socket.socket) -> web.AppRunner:
     """Starts the server, which runs until the result's `cleanup`."""
-
-    async def healthz(request: web.Request) -> web.Response:
-        return web.Response(text="stopped", status=503) if worker.ended.done() else web.Response(text="ok")
-
-    async def readyz(request: web.Request) -> web.Response:
-        problems = [f"model {name}: {lane.problem}" for name, lane in worker.pipeline.lanes.items() if lane.problem]
-        if not (worker.writer and worker.writer.group.is_settled):
-            return web.Response(text="not yet a member of the consumer group", status=503)
-        is_ready = len(problems) < len(worker.pipeline.lanes)
-        return web.Response(text="\n".join(problems) or "ok", status=200 if is_ready else 503)
-
-    async def metrics(request: web.Request) -> web.Response:
-        return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
-
-    application = web.Application()
-    application.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/metrics", metrics)])
+    pages, application = _Pages(monitor), web.Application()
+    handlers = {
+        "/healthz": pages.healthz,
+        "/readyz": pages.readyz,
+        "/metrics": pages.metrics,
+        "/status.json": pages.status,
+        **dict.fromkeys(_PAGE_FILES, pages.page),
+    }
+    application.add_routes(web.get(path, handler) for path, handler in handlers.items())
+    infer.add_routes(application, monitor.worker)
     runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
     await runner.setup()
-    config = worker.config.web
-    for port in (DEFAULT_PORT, 0) if config.port is None else (config.port,):
-        try:
-            await web.TCPSite(runner, config.host, port).start()
-        except OSError as error:
-            failure = error
-            continue
-        log.info("Status at http://%s:%d/", *runner.addresses[0][:2])
-        return runner
-    raise SetupError(f"web: cannot listen on {config.host}:{port} ({failure.strerror}); set another `host` or `port`")
+    await web.SockSite(runner, listener, backlog=1024).start()
+    return runner

@@ -1,0 +1,82 @@
+"""Whether Kafka is in reach, and how far this worker's answers are behind each of its partitions' ends."""
+
+import time
+from collections.abc import Collection
+from contextlib import suppress
+
+from confluent_kafka import OFFSET_BEGINNING, IsolationLevel, KafkaException, TopicPartition
+from confluent_kafka.admin import AdminClient, OffsetSpec
+
+from inferstream.schemas.kafka_config import KafkaConfig
+from inferstream.schemas.report import Lag
+from inferstream.streams.clients import client_options
+from inferstream.streams.partition import Partition, PartitionKey
+
+_REQUEST_SECONDS = 3
+_START, _END = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[no-untyped-call]
+
+
+class LagMeter:
+    """It has a client of its own, so that it can tell while the worker's are blocked. One thread calls `refresh`."""
+
+    def __init__(self, kafka: KafkaConfig) -> None:
+        self.problem: str | None = None
+        """Why Kafka is out of reach, if it is."""
+        self._kafka = kafka
+        self._admin: AdminClient | None = None
+        self._ends: dict[PartitionKey, int] = {}
+        self._starts: dict[PartitionKey, int] = {}
+        self._caught_up_at: dict[PartitionKey, float] = {}
+        self._noticed_at: dict[PartitionKey, float] = {}
+
+    def refresh(self, partitions: Collection[Partition]) -> None:
+        if self._admin is None:
+            self._admin = AdminClient(client_options(self._kafka, {}))
+        self._admin.poll(0)  # serves its callbacks
+        asked_at = time.time()
+        ends = self._offsets([partition.key for partition in partitions], _END)
+        try:
+            if not ends:
+                self._admin.describe_cluster(request_timeout=_REQUEST_SECONDS).result()
+        except KafkaException:
+            self.problem = f"Kafka at {', '.join(self._kafka.bootstrap_servers)} is out of reach"
+            return
+        self.problem = None
+        self._starts = self._offsets([p.key for p in partitions if p.position == OFFSET_BEGINNING], _START)
+        self._ends |= ends
+        self._noticed_at = {p.key: self._noticed_at.get(p.key, asked_at) for p in partitions}
+        self._caught_up_at |= {p.key: asked_at for p in partitions if p.key in ends and p.ledger.read >= ends[p.key]}
+
+    def measure(self, partition: Partition) -> Lag:
+        key, ledger, now = partition.key, partition.ledger, time.time()
+        read, oldest = ledger.read, [job.record for job in ledger.oldest()]
+        end = max(self._ends.get(key, 0), read)
+        if read < 0:
+            read = self._starts.get(key, end)
+        first = min([read, *(record.offset() for record in oldest)])
+        if first >= end:
+            return Lag(*key, 0, 0)
+        offset, timestamp = getattr(partition, "last_seen", (-1, -1))
+        stamps = [record.timestamp()[1] for record in oldest] or ([timestamp] if offset >= read else [])
+        if min(stamps, default=0) > 0:
+            since = min(stamps) / 1000
+        else:
+            # The next record has not been fetched. It came after the last that was, and after the log was last empty.
+            since = max(timestamp / 1000, self._caught_up_at.get(key, 0))
+            since = since if since > 0 else self._noticed_at.get(key, now)
+        return Lag(*key, end - first, round(max(0, now - since), 3))
+
+    def _offsets(self, keys: list[PartitionKey], which: OffsetSpec) -> dict[PartitionKey, int]:
+        """A partition that has no leader for now is left out."""
+        if not (keys and self._admin):
+            return {}
+        offsets = {}
+        answers = self._admin.list_offsets(
+            {TopicPartition(*key): which for key in keys},
+            isolation_level=IsolationLevel.READ_COMMITTED,
+            request_timeout=_REQUEST_SECONDS,
+        )
+        for place, answer in answers.items():
+            with suppress(KafkaException):
+                offsets[place.topic, place.partition] = answer.result().offset
+        return offsets
