@@ -4,17 +4,21 @@
 TensorRT's setters seldom raise: they log, or say nothing, and keep the old value. So each value is read back.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated, Any, Literal, Protocol, get_type_hints
+from types import NoneType
+from typing import Annotated, Any, Literal, Protocol, cast
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field, structs
 
 from inferstream.schemas.names import unknown
 from inferstream.schemas.units import Size
 
-_INT32 = 2**31 - 1
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Index = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+
 _STREAMS = {"default": 0, "legacy": 1, "per_thread": 2}
 
 
@@ -47,8 +51,17 @@ class Option:
     apply: Setter | None
     """None for an option that is applied as part of another."""
     text: str
-    rtx: bool = True
+    empty: Callable[[], Any]
+    rtx: bool
     """False where TensorRT-RTX takes the value and does nothing with it."""
+
+    def __call__(self) -> Any:
+        """An option is its field's default factory, which keeps the two in one place."""
+        return self.empty()
+
+
+def _option(members: str, apply: Setter | None, text: str, empty: type = NoneType, *, rtx: bool = True) -> Any:
+    return field(default_factory=Option(members, apply, text, empty, rtx))
 
 
 def _expect(wanted: Any, found: Any) -> None:
@@ -125,169 +138,122 @@ def _profile_stream(setup: Setup, stream: Any) -> None:
 class BuilderOptions(Struct, frozen=True, kw_only=True):
     """What is left out keeps TensorRT's default."""
 
-    flags: Annotated[
-        dict[str, bool],
-        Option(
-            "Flag, Flags, clearFlag",
-            _flags,
-            "Turns members of `BuilderFlag` on or off: `{ sparse_weights = true, tf32 = false }`. "
-            "`version_compatible` lets later versions of TensorRT load the plan.",
-        ),
-    ] = {}
-    memory_pools: Annotated[
-        dict[str, Size],
-        Option(
-            "MemoryPoolLimit",
-            _each("memory_pool_limit", "MemoryPoolType"),
-            'Limits by `MemoryPoolType`: `{ workspace = "2GiB" }`. `tactic_dram` and DLA pools take powers of two.',
-        ),
-    ] = {}
-    optimization_level: Annotated[
-        Annotated[int, Meta(ge=0, le=5)] | None,
-        Option(
-            "BuilderOptimizationLevel",
-            _property("builder_optimization_level"),
-            "How long to search for fast kernels. TensorRT's default is 3.",
-        ),
-    ] = None
-    tiling_optimization_level: Annotated[
-        Literal["none", "fast", "moderate", "full"] | None,
-        Option(
-            "TilingOptimizationLevel",
-            _property("tiling_optimization_level", "TilingOptimizationLevel"),
-            "How long to search for ways of keeping data in the on-chip cache. From TensorRT 10.8.",
-        ),
-    ] = None
-    l2_limit_for_tiling: Annotated[
-        Size | None,
-        Option("L2LimitForTiling", _property("l2_limit_for_tiling"), "The L2 cache that tiling may use."),
-    ] = None
-    tactic_sources: Annotated[
-        list[str] | None,
-        Option(
-            "TacticSources",
-            _tactic_sources,
-            "The members of `TacticSource` to allow, such as `jit_convolutions`. An empty list allows none.",
-        ),
-    ] = None
-    max_tactics: Annotated[
-        Annotated[int, Meta(ge=1, le=_INT32)] | None,
-        Option("MaxNbTactics", _property("max_num_tactics"), "The most tactics to time for one choice. From 10.6."),
-    ] = None
-    avg_timing_iterations: Annotated[
-        Annotated[int, Meta(ge=1, le=_INT32)] | None,
-        Option("AvgTimingIterations", _property("avg_timing_iterations"), "How many runs each timing is the mean of."),
-    ] = None
-    timing_cache: Annotated[
-        Path | None,
-        Option(
-            "TimingCache, createTimingCache",
-            None,
-            "A file of kernel timings: loaded if it exists, merged with what other builds add to it, and saved.",
-            rtx=False,
-        ),
-    ] = None
-    timing_cache_imports: Annotated[
-        list[Path], Option("TimingCache", None, "Further timing caches to merge in. They are only read.", rtx=False)
-    ] = []
-    timing_cache_ignore_mismatch: Annotated[
-        bool, Option("TimingCache", None, "Accept timings that were taken on another kind of GPU.", rtx=False)
-    ] = False
-    profile_stream: Annotated[
-        Literal["default", "legacy", "per_thread"] | int | None,
-        Option("ProfileStream", _profile_stream, "The CUDA stream for timing. A stream's handle only from Python."),
-    ] = None
-    max_aux_streams: Annotated[
-        Annotated[int, Meta(ge=0, le=_INT32)] | None,
-        Option(
-            "MaxAuxStreams",
-            _property("max_aux_streams"),
-            "Further CUDA streams for layers that can run in parallel. 0 saves memory.",
-        ),
-    ] = None
-    hardware_compatibility: Annotated[
-        Literal["none", "ampere_plus", "same_compute_capability"] | None,
-        Option(
-            "HardwareCompatibilityLevel",
-            _property("hardware_compatibility_level", "HardwareCompatibilityLevel"),
-            "Which other GPUs can load the plan, at some cost in speed. The last choice is there from 10.9.",
-            rtx=False,
-        ),
-    ] = None
-    compute_capabilities: Annotated[
-        list[str],
-        Option(
-            "ComputeCapability, NbComputeCapabilities",
-            _compute_capabilities,
-            'The GPUs to build for: `["sm86", "sm89"]`, or `["current"]`. Only in TensorRT-RTX.',
-        ),
-    ] = []
-    runtime_platform: Annotated[
-        Literal["same_as_build", "windows_amd64"] | None,
-        Option(
-            "RuntimePlatform",
-            _property("runtime_platform", "RuntimePlatform"),
-            "The system that will load the plan. From 10.3.",
-        ),
-    ] = None
-    engine_capability: Annotated[
-        Literal["standard", "safety", "dla_standalone"] | None,
-        Option(
-            "EngineCapability",
-            _property("engine_capability", "EngineCapability"),
-            "The runtime to build for. Triton is a `standard` one.",
-        ),
-    ] = None
-    default_device: Annotated[
-        Literal["gpu", "dla"] | None,
-        Option(
-            "DefaultDeviceType",
-            _property("default_device_type", "DeviceType"),
-            "Where layers run. With `dla`, the flag `gpu_fallback` allows layers that DLA lacks.",
-        ),
-    ] = None
-    dla_core: Annotated[
-        Annotated[int, Meta(ge=0, le=_INT32)] | None,
-        Option("DLACore", _property("DLA_core"), "The DLA core to build for. Triton is told to use it.", rtx=False),
-    ] = None
-    layer_devices: Annotated[
-        dict[str, Literal["gpu", "dla", "default"]],
-        Option(
-            "DeviceType, isDeviceTypeSet, resetDeviceType, canRunOnDLA",
-            _layer_devices,
-            'Devices by layer name or glob pattern, later entries winning: `{ "/head/*" = "gpu" }`.',
-        ),
-    ] = {}
-    preview_features: Annotated[
-        dict[str, bool],
-        Option(
-            "PreviewFeature", _each("preview_feature", "PreviewFeature"), "Turns members of `PreviewFeature` on or off."
-        ),
-    ] = {}
-    plugins: Annotated[
-        list[Path],
-        Option(
-            "",
-            None,
-            "Plugin libraries to load for the build. Triton needs them too: `--backend-config=tensorrt,plugins=`.",
-        ),
-    ] = []
-    plugins_to_serialize: Annotated[
-        list[Path],
-        Option(
-            "PluginToSerialize, NbPluginsToSerialize",
-            _plugins_to_serialize,
-            "Plugin libraries to load for the build and to store in the plan.",
-        ),
-    ] = []
-    profiling_verbosity: Annotated[
-        Literal["none", "layer_names_only", "detailed"] | None,
-        Option(
-            "ProfilingVerbosity",
-            _property("profiling_verbosity", "ProfilingVerbosity"),
-            "How much the plan tells profilers about its layers.",
-        ),
-    ] = None
+    flags: dict[str, bool] = _option(
+        "Flag, Flags, clearFlag",
+        _flags,
+        "Turns members of `BuilderFlag` on or off: `{ sparse_weights = true, tf32 = false }`. "
+        "`version_compatible` lets later versions of TensorRT load the plan.",
+        dict,
+    )
+    memory_pools: dict[str, Size] = _option(
+        "MemoryPoolLimit",
+        _each("memory_pool_limit", "MemoryPoolType"),
+        'Limits by `MemoryPoolType`: `{ workspace = "2GiB" }`. `tactic_dram` and DLA pools take powers of two.',
+        dict,
+    )
+    optimization_level: Annotated[int, Meta(ge=0, le=5)] | None = _option(
+        "BuilderOptimizationLevel",
+        _property("builder_optimization_level"),
+        "How long to search for fast kernels. TensorRT's default is 3.",
+    )
+    tiling_optimization_level: Literal["none", "fast", "moderate", "full"] | None = _option(
+        "TilingOptimizationLevel",
+        _property("tiling_optimization_level", "TilingOptimizationLevel"),
+        "How long to search for ways of keeping data in the on-chip cache. From TensorRT 10.8.",
+    )
+    l2_limit_for_tiling: Size | None = _option(
+        "L2LimitForTiling", _property("l2_limit_for_tiling"), "The L2 cache that tiling may use."
+    )
+    tactic_sources: list[str] | None = _option(
+        "TacticSources",
+        _tactic_sources,
+        "The members of `TacticSource` to allow, such as `jit_convolutions`. An empty list allows none.",
+    )
+    max_tactics: Count | None = _option(
+        "MaxNbTactics", _property("max_num_tactics"), "The most tactics to time for one choice. From 10.6."
+    )
+    avg_timing_iterations: Count | None = _option(
+        "AvgTimingIterations", _property("avg_timing_iterations"), "How many runs each timing is the mean of."
+    )
+    timing_cache: Path | None = _option(
+        "TimingCache, createTimingCache",
+        None,
+        "A file of kernel timings: loaded if it exists, merged with what other builds add to it, and saved.",
+        rtx=False,
+    )
+    timing_cache_imports: list[Path] = _option(
+        "TimingCache", None, "Further timing caches to merge in. They are only read.", list, rtx=False
+    )
+    timing_cache_ignore_mismatch: bool = _option(
+        "TimingCache", None, "Accept timings that were taken on another kind of GPU.", bool, rtx=False
+    )
+    profile_stream: Literal["default", "legacy", "per_thread"] | int | None = _option(
+        "ProfileStream", _profile_stream, "The CUDA stream for timing. A stream's handle only from Python."
+    )
+    max_aux_streams: Index | None = _option(
+        "MaxAuxStreams",
+        _property("max_aux_streams"),
+        "Further CUDA streams for layers that can run in parallel. 0 saves memory.",
+    )
+    hardware_compatibility: Literal["none", "ampere_plus", "same_compute_capability"] | None = _option(
+        "HardwareCompatibilityLevel",
+        _property("hardware_compatibility_level", "HardwareCompatibilityLevel"),
+        "Which other GPUs can load the plan, at some cost in speed. The last choice is there from 10.9.",
+        rtx=False,
+    )
+    compute_capabilities: list[str] = _option(
+        "ComputeCapability, NbComputeCapabilities",
+        _compute_capabilities,
+        'The GPUs to build for: `["sm86", "sm89"]`, or `["current"]`. Only in TensorRT-RTX.',
+        list,
+    )
+    runtime_platform: Literal["same_as_build", "windows_amd64"] | None = _option(
+        "RuntimePlatform",
+        _property("runtime_platform", "RuntimePlatform"),
+        "The system that will load the plan. From 10.3.",
+    )
+    engine_capability: Literal["standard", "safety", "dla_standalone"] | None = _option(
+        "EngineCapability",
+        _property("engine_capability", "EngineCapability"),
+        "The runtime to build for. Triton is a `standard` one.",
+    )
+    default_device: Literal["gpu", "dla"] | None = _option(
+        "DefaultDeviceType",
+        _property("default_device_type", "DeviceType"),
+        "Where layers run. With `dla`, the flag `gpu_fallback` allows layers that DLA lacks.",
+    )
+    dla_core: Index | None = _option(
+        "DLACore", _property("DLA_core"), "The DLA core to build for. Triton is told to use it.", rtx=False
+    )
+    layer_devices: dict[str, Literal["gpu", "dla", "default"]] = _option(
+        "DeviceType, isDeviceTypeSet, resetDeviceType, canRunOnDLA",
+        _layer_devices,
+        'Devices by layer name or glob pattern, later entries winning: `{ "/head/*" = "gpu" }`.',
+        dict,
+    )
+    preview_features: dict[str, bool] = _option(
+        "PreviewFeature",
+        _each("preview_feature", "PreviewFeature"),
+        "Turns members of `PreviewFeature` on or off.",
+        dict,
+    )
+    plugins: list[Path] = _option(
+        "",
+        None,
+        "Plugin libraries to load for the build. Triton needs them too: `--backend-config=tensorrt,plugins=`.",
+        list,
+    )
+    plugins_to_serialize: list[Path] = _option(
+        "PluginToSerialize, NbPluginsToSerialize",
+        _plugins_to_serialize,
+        "Plugin libraries to load for the build and to store in the plan.",
+        list,
+    )
+    profiling_verbosity: Literal["none", "layer_names_only", "detailed"] | None = _option(
+        "ProfilingVerbosity",
+        _property("profiling_verbosity", "ProfilingVerbosity"),
+        "How much the plan tells profilers about its layers.",
+    )
 
     def __post_init__(self) -> None:
         if self.l2_limit_for_tiling is not None and self.tiling_optimization_level in (None, "none"):
@@ -307,10 +273,7 @@ class BuilderOptions(Struct, frozen=True, kw_only=True):
         return {name.lower() for name, is_on in self.flags.items() if is_on}
 
     def given(self) -> dict[str, Any]:
-        defaults = BuilderOptions()
-        return {name: getattr(self, name) for name in OPTIONS if getattr(self, name) != getattr(defaults, name)}
+        return {name: value for name, value in structs.asdict(self).items() if value != OPTIONS[name].empty()}
 
 
-OPTIONS: dict[str, Option] = {
-    name: hint.__metadata__[-1] for name, hint in get_type_hints(BuilderOptions, include_extras=True).items()
-}
+OPTIONS = {entry.name: cast(Option, entry.default_factory) for entry in structs.fields(BuilderOptions)}

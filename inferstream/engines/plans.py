@@ -168,8 +168,13 @@ class PlanCompiler(Compiler):
     def _merge_timings(self, path: Path) -> None:
         self.log.errors.clear()
         other = self.setup.config.create_timing_cache(path.read_bytes())
-        if other is None or not self._timings.combine(other, self.options.timing_cache_ignore_mismatch):
-            raise self._failure(f"cannot use the timing cache {path}, which is damaged or from another GPU or version")
+        # For a file that it cannot read, TensorRT logs an error and returns an empty cache.
+        is_read = other is not None and not self.log.errors
+        if not (is_read and self._timings.combine(other, self.options.timing_cache_ignore_mismatch)):
+            raise SetupError(
+                f"{self.name} cannot use the timing cache {path}, which is damaged or from another GPU or version; "
+                "delete it, or name another"
+            )
 
     def _save_timings(self) -> None:
         if path := self.options.timing_cache:

@@ -133,11 +133,12 @@ class Entry:
         return version
 
     def serve(self, versions: list[int], serving: Serving) -> None:
-        oldest = self.manifest(versions[0])
-        assert oldest, "check_beside admits only versions with a manifest"
+        """Each of the versions has a manifest: `check_beside` admits no other."""
+        manifests = {version: manifest for version in versions if (manifest := self.manifest(version))}
+        oldest = manifests[versions[0]]
         before = self.config()
         config = self.config() if before.backend == oldest.interface.backend else pb.ModelConfig()
-        configure(config, self.name, oldest.interface, versions, serving)
+        configure(config, self.name, oldest.interface, {v: m.sha256 for v, m in manifests.items()}, serving)
         if config != before:
             text = text_format.MessageToString(config, use_short_repeated_primitives=True)
             replace_file(self.path / CONFIG, text.encode())
@@ -150,7 +151,7 @@ class Entry:
                 problems = [f"{CONFIG} names it, but its folder is missing"]
             elif manifest:
                 problems = self.damage(version, manifest)
-                if version in served and not fits(config, manifest.interface):
+                if version in served and not fits(config, manifest.interface, version, manifest.sha256):
                     problems.append(f"{CONFIG} does not fit it")
             else:
                 problems = [f"{MANIFEST} is damaged"] if (self.path / str(version) / MANIFEST).exists() else []

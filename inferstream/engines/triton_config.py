@@ -9,13 +9,16 @@ from inferstream.engines.interface import Interface, Port
 from inferstream.engines.recipe import Serving
 
 PLAN, PYTHON = "tensorrt", "python"
-BOUNDS_PARAMETER = "inferstream.bounds"
+_BOUNDS, _SHA256 = "inferstream.bounds", "inferstream.sha256."
 
 _GENERATED = ("platform", "input", "output", "version_policy", "instance_group", "dynamic_batching", "model_warmup")
 
 
-def configure(config: Any, name: str, interface: Interface, versions: list[int], serving: Serving) -> None:
-    """Set what follows from the model and the recipe. Other fields of `config`, added by hand, stay."""
+def configure(config: Any, name: str, interface: Interface, versions: dict[int, str], serving: Serving) -> None:
+    """Set what follows from the model and the recipe. Other fields of `config`, added by hand, stay.
+
+    `versions` gives the hash of each version to serve.
+    """
     for field in _GENERATED:
         config.ClearField(field)
     config.name = name
@@ -49,19 +52,23 @@ def configure(config: Any, name: str, interface: Interface, versions: list[int],
             zeros = pb.ModelWarmup.Input(data_type=_datatype(port), dims=ranges[port.name].opt or [1], zero_data=True)
             sample.inputs[port.name].CopyFrom(zeros)
 
-    config.parameters.pop(BOUNDS_PARAMETER, None)
+    # Triton shows its clients neither a plan's ranges nor its manifest.
+    for stale in [key for key in config.parameters if key.startswith((_BOUNDS, _SHA256))]:
+        del config.parameters[stale]
+    for version, digest in versions.items():
+        config.parameters[f"{_SHA256}{version}"].string_value = digest
     if bounds := interface.bounds():
-        config.parameters[BOUNDS_PARAMETER].string_value = json.dumps(bounds)
+        config.parameters[_BOUNDS].string_value = json.dumps(bounds)
 
 
-def fits(config: Any, interface: Interface) -> bool:
-    """Whether a model can run under `config`, which may have been edited or made for an earlier version."""
+def fits(config: Any, interface: Interface, version: int, digest: str) -> bool:
+    """Whether `config`, which may have been edited or made for an earlier version, is right for this one."""
     own = pb.ModelConfig()
-    configure(own, config.name, interface, [], Serving())
+    configure(own, config.name, interface, {version: digest}, Serving())
 
     def outline(config: Any) -> object:
-        sides = config.input, config.output
-        return config.backend, [{entry.name: (entry.data_type, list(entry.dims)) for entry in side} for side in sides]
+        tensors = [{t.name: (t.data_type, list(t.dims)) for t in side} for side in (config.input, config.output)]
+        return config.backend, tensors, config.parameters.get(f"{_SHA256}{version}")
 
     return bool(outline(config) == outline(own) and config.max_batch_size <= own.max_batch_size)
 

@@ -7,9 +7,9 @@ from msgspec import Struct
 from tritonclient.grpc import service_pb2
 
 from inferstream.errors import SetupError
-from inferstream.schemas.config import TritonConfig
 from inferstream.schemas.names import unknown
 from inferstream.schemas.signature import Signature
+from inferstream.schemas.triton_config import TritonConfig
 from inferstream.triton.endpoint import Endpoint
 from inferstream.triton.errors import TritonError, Unavailable
 
@@ -71,7 +71,7 @@ class Control:
         index = self.index()
         if states := [state for state in index if state.name == model]:
             return states
-        raise NoSuchModel(f"Triton at {self.url} has no such model: {unknown('model', model, {s.name for s in index})}")
+        raise NoSuchModel(f"Triton at {self.url} has no such model: {unknown('name', model, {s.name for s in index})}")
 
     def signature(self, model: str, version: int) -> Signature:
         try:
