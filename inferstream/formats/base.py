@@ -95,6 +95,10 @@ def blank_job(record: Record) -> Job:
     return job
 
 
-def check_size(value: bytes, limits: Limits) -> None:
+def value_of(record: Record, limits: Limits) -> bytes:
+    """Raises `Rejected` if the record's value is null, empty or too large."""
+    if not (value := record.value()):
+        raise Rejected("malformed_request", f"the request is {'null' if value is None else 'empty'}")
     if len(value) > limits.record:
         raise Rejected("too_large", f"the request has {len(value)} bytes; the limit is {limits.record}")
+    return value

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterable
 from decimal import Decimal
+from itertools import accumulate
 from operator import attrgetter
 from typing import Any, TypedDict
 from uuid import UUID
@@ -19,7 +20,7 @@ from inferstream.schemas.signature import TensorSpec
 from inferstream.schemas.source_config import SourceConfig, paths_in
 
 _NUMERAL = b"0123456789.-+eE"
-_KINDS = {str: "text", bytes: "bytes", dict: "an object"}
+_KINDS: dict[type, str] = {str: "text", bytes: "bytes", dict: "an object"}
 
 
 def steps_of(path: str) -> tuple[str, ...]:
@@ -117,12 +118,11 @@ def misfit(paths: Any, spec: TensorSpec, *, is_batched: bool) -> str | None:
         shape = np.shape(paths)
     except ValueError:
         return "its lists differ in length or depth"
-    for dims in (spec.dims, (-1, *spec.dims))[: 1 + (is_batched and len(shape) > len(spec.dims))]:
-        if len(shape) <= len(dims) and all(dim in (-1, n) for dim, n in zip(dims, shape, strict=False)):
-            if len(shape) == len(dims) or dims[len(shape) :] != shape:
-                return None
-            break
-    hint = "; put the list inside another" if spec.fits((1, *shape)) else ""
+    lacks_row_axis = not is_batched and shape != (1,) and spec.fits((1, *shape))
+    whole = (*shape, *spec.dims[len(shape) :])
+    if not lacks_row_axis and (spec.fits(whole) or (is_batched and spec.fits(shape[1:]))):
+        return None
+    hint = "; put the list inside another" if lacks_row_axis else ""
     return f"its {len(paths_in(paths))} fields have shape {list(shape)}, but the model takes {spec}{hint}"
 
 
@@ -153,11 +153,12 @@ def _wrap_bytes(value: Any) -> Any:
 def number_reader(source: SourceConfig) -> Callable[[Any], tuple[Raw, Any, Raw]] | None:
     """Makes the quick way from a JSON event to its input, id and meta, for the usual event whose features are numbers.
 
-    Their text is copied into a template, so that the codec is the first to parse them. For any other event the
-    function raises, and `Fields` must be used. There is none for paths that overlap or hold an index.
+    Their text is copied, so that the codec is the first to parse them. For any other event the
+    function raises, and `Fields` must be used. There is none for nested lists, or paths that overlap or hold an index.
     """
     features, stand_ins = source.features, source.stand_ins
     paths = {steps_of(path): path for path in (*features, *source.keep, *filter(None, [source.id]))}
+    inputs = {name: [paths] if isinstance(paths, str) else paths for name, paths in source.input.items()}
     attributes: dict[str, str] = {}
 
     def struct(tree: dict[str, Any], above: tuple[str, ...], prefix: str) -> Any:
@@ -177,25 +178,26 @@ def number_reader(source: SourceConfig) -> Callable[[Any], tuple[Raw, Any, Raw]]
         names = {f"field{index}": name for index, name in enumerate(tree)}
         return msgspec.defstruct("Event", fields, rename=names, kw_only=True, gc=False)
 
-    def slots(paths: Any) -> Any:
-        return Raw(b"\0") if isinstance(paths, str) else list(map(slots, paths))
-
     try:
         decode = msgspec.json.Decoder(struct(_tree(paths.values()), (), "")).decode
     except ValueError:  # A name with a quote or a backslash.
         return None
     if not attributes.keys() >= {*features, *source.keep, *filter(None, [source.id])} or source.id in features:
         return None
+    if any(type(path) is list for paths in inputs.values() for path in paths):
+        return None
     encode, keep = ENCODE[True], source.keep
-    blank = encode({name: slots([p] if isinstance(p, str) else p) for name, p in source.input.items()})
-    template, skeleton = blank.replace(b"%", b"%%").replace(b"\0", b"%b"), blank.translate(None, _NUMERAL + b"\0")
-    get_features = attrgetter(*map(attributes.__getitem__, features))
+    ends = list(accumulate(map(len, inputs.values()), initial=0))
+    spans = list(zip(inputs, map(slice, ends, ends[1:]), strict=True))
+    skeleton = encode({name: [0] * len(paths) for name, paths in inputs.items()}).translate(None, _NUMERAL)
+    get_features = attrgetter(*map(attributes.__getitem__, [*features, features[0]]))  # One more, to get a tuple.
     get_id = attrgetter(attributes[source.id]) if source.id else None
     get_kept = [(path, attrgetter(attributes[path])) for path in keep]
 
     def read(value: Any) -> tuple[Raw, Any, Raw]:
         event = decode(value)
-        input = template % get_features(event)
+        numbers = get_features(event)
+        input = encode({name: numbers[span] for name, span in spans})
         if input.translate(None, _NUMERAL) != skeleton:
             input = input.replace(b"true", b"1").replace(b"false", b"0")
             if input.translate(None, _NUMERAL) != skeleton:

@@ -11,7 +11,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from inferstream.errors import SetupError
-from inferstream.formats.base import Reply, blank_job, check_size
+from inferstream.formats.base import Reply, blank_job, value_of
 from inferstream.formats.dead_letter import FORMAT_HEADER
 from inferstream.formats.events import Fields, misfit, number_reader, tensor_for_json
 from inferstream.formats.headers import OWN_HEADERS, origin_of, read_headers
@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 Deserialize = Callable[[bytes], Any]
 """Gives the event in a record's value as dicts and lists. It may raise `Rejected` or `NotNow`."""
 
+_SCHEMA_ID_BYTES, _SCHEMA_ID_HEADER = 5, "__value_schema_id"
+"""Confluent's serializers put the schema's id before the value, or in this header."""
 _TOMBSTONE = object()
 _TOO_OLD = Failure("deadline_exceeded", "the event is older than the source's `max_age`")
 _PROMPTS: dict[str, Any] = {"text_generation": GenerationInput, "text_to_image": PaintingInput}
@@ -52,7 +54,7 @@ class SourceFormat(NativeFormat):
             source = replace(source, input={field: source.value})
         self.name, self.source = f"source:{name}", source
         self.dead_letters, self.keeps_dead_bytes = source.dead_letters or self.dead_letters, not source.pointer_only
-        self.topics, self._replies = {source.to, self.dead_letters}, source.to
+        self.topics, self._replies = {source.to, source.dead_letters or config.topics.dead_letters}, source.to
         self._key, self._is_json = f"sources.{name}", source.value != "msgpack"
         self._takes_tensors = source.model in config.tensor_models
         self._params = Raw(ENCODE[self._is_json](source.params)) if source.params else ABSENT
@@ -92,7 +94,8 @@ class SourceFormat(NativeFormat):
         now, read_numbers = time.time() * 1000, self._read_numbers
         if read_numbers is None:
             return [job for record in records if (job := self._read_event(record, now))]
-        jobs, deadline, largest, has_max_age = [], None, self.config.limits.record, self._max_age_ms is not None
+        jobs: list[Job] = []
+        deadline, largest, has_max_age = None, self.config.limits.record, self._max_age_ms is not None
         model, version, params = self.source.model, self.source.version, self._params
         for record in records:
             value: Any = record.value()
@@ -101,7 +104,7 @@ class SourceFormat(NativeFormat):
                 size = len(value)
                 for name, content in headers:
                     size += HEADER_OVERHEAD + len(name) + len(content or b"")
-                    if name.startswith(OWN_HEADERS):
+                    if name.startswith((OWN_HEADERS, _SCHEMA_ID_HEADER)):
                         raise LookupError
                 if size > largest or (has_max_age and (deadline := self._deadline(record)) and deadline < now):
                     raise LookupError
@@ -143,26 +146,31 @@ class SourceFormat(NativeFormat):
         request.model, request.version, request.params = self.source.model, self.source.version, self._params
         request.deadline_ms = None if is_redriven else self._deadline(record)
         job.model, job.is_json = self.source.model, self._is_json
+        job.headers = [header for header in job.headers or () if header[0] != _SCHEMA_ID_HEADER]
         if value is None:
             job.outcome = _TOMBSTONE if job.key is not None else Failure("malformed_request", "the event is null")
         elif request.deadline_ms and request.deadline_ms < now_ms:
             job.outcome = _TOO_OLD
         else:
             try:
-                check_size(value, self.config.limits)
-                if not self._fill(request, self._event(value)):
+                if not self._fill(request, self._event(job)):
                     return None
             except Rejected as rejection:
                 job.outcome = job.outcome or rejection.failure
         job.size += len(request.input) + len(request.meta)
         return job
 
-    def _event(self, value: bytes) -> Any:
+    def _event(self, job: Job) -> Any:
         kind = self.source.value
+        if kind == "text" and not job.record.value():
+            return {kind: ""}
+        value = value_of(job.record, self.config.limits)
         try:
             if self.source.is_bare:
                 return {kind: value.decode("utf-8-sig") if kind == "text" else value}
-            return self._decode(value.removeprefix(BOM_UTF8))
+            if kind == "json":
+                return self._decode(value[_SCHEMA_ID_BYTES:] if value[0] == 0 else value.removeprefix(BOM_UTF8))
+            return self._decode((dict(read_headers(job.record)).get(_SCHEMA_ID_HEADER) or b"") + value)
         except (*UNREADABLE, TypeError, ValueError, OverflowError) as error:
             is_plain = isinstance(error, msgspec.DecodeError | RecursionError)
             reason = "it is not UTF-8" if isinstance(error, UnicodeError) else type(error).__name__

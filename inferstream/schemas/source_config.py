@@ -94,7 +94,7 @@ def _dotted(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 class RegistryConfig(Struct, frozen=True, kw_only=True):
     """The Schema Registry that Avro and Protobuf sources use."""
 
-    url: Secret | None = None
+    url: str | None = None
     """Its address, or several with commas between them."""
     username: str | None = None
     """For basic authentication; on Confluent Cloud, the API key."""
@@ -102,6 +102,10 @@ class RegistryConfig(Struct, frozen=True, kw_only=True):
     """The password or API secret."""
     options: dict[str, Secret] = {}
     """Further settings of confluent-kafka's `SchemaRegistryClient`, such as `"ssl.ca.location"`."""
+
+    def __post_init__(self) -> None:
+        if "@" in (self.url or ""):
+            raise ValueError("`url` may be logged; give the credentials as `username` and `password`")
 
 
 class MlserverConfig(Struct, frozen=True, kw_only=True):
@@ -135,6 +139,10 @@ class SeldonConfig(Struct, frozen=True, kw_only=True):
     """The second part."""
     models: list[str] | None = None
     """The models whose topics are read. By default, all whose task is `tensor`."""
+    contents: Literal["as_request", "raw", "typed"] = "as_request"
+    """The form of tensors in protobuf replies. Behind Seldon, Triton gave `raw` ones and MLServer `typed` ones."""
+    schema_id: Annotated[int, Meta(ge=0, lt=2**32)] | None = None
+    """The Schema Registry id of `ModelInferResponse`, for protobuf replies that must begin with it."""
     start: Start = "earliest"
     """`earliest`, `latest` or a time. It applies only where the group has no offset."""
 

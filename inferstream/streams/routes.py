@@ -10,7 +10,9 @@ from typing import Any
 
 from inferstream.errors import SetupError
 from inferstream.formats.base import Format
+from inferstream.formats.mlserver import MlserverFormat
 from inferstream.formats.native import NativeFormat
+from inferstream.formats.seldon import SeldonFormat
 from inferstream.formats.source import SourceFormat
 from inferstream.schemas.config import Config
 from inferstream.schemas.topic import Start
@@ -28,13 +30,25 @@ def routes_of(config: Config) -> dict[str, Route]:
 
     for name, source in config.sources.items():
         add(source.topic, source.start, source_format(config, name))
+    if mlserver := config.formats.mlserver:
+        add(mlserver.input, mlserver.start, MlserverFormat(config, mlserver))
+    if seldon := config.formats.seldon:
+        for model in config.seldon_models:
+            add(seldon.inputs(model), seldon.start, SeldonFormat(config, seldon, model))
     return routes
 
 
 def source_format(config: Config, name: str) -> SourceFormat:
     source = config.sources[name]
     transform = _import_transform(f"sources.{name}.transform", source.transform) if source.transform else None
-    return SourceFormat(config, name, transform=transform)
+    if source.value not in ("avro", "protobuf"):
+        return SourceFormat(config, name, transform=transform)
+    try:
+        from inferstream.streams.registry import RegistryDeserializer
+    except ImportError as error:
+        raise SetupError(f"sources.{name} needs {error.name}; install inferstream[registry]") from error
+    deserialize = RegistryDeserializer(config.schema_registry, source.value)
+    return SourceFormat(config, name, deserialize=deserialize, transform=transform)
 
 
 def _import_transform(key: str, name: str) -> Callable[[Any], Any]:

@@ -3,6 +3,7 @@
 import time
 from datetime import datetime
 from functools import cached_property
+from typing import Any
 
 from confluent_kafka import OFFSET_BEGINNING, IsolationLevel, TopicPartition
 from confluent_kafka.admin import AdminClient, OffsetSpec
@@ -10,6 +11,8 @@ from confluent_kafka.admin import AdminClient, OffsetSpec
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.schemas.topic import Start, read_start
 from inferstream.streams.clients import client_options
+
+_SPECS: Any = OffsetSpec  # Its methods have no types.
 
 
 class Starts:
@@ -22,11 +25,11 @@ class Starts:
         if moment == "earliest":
             return int(OFFSET_BEGINNING)
         # The end is asked for first, so that a record which arrives between the questions lies after it.
-        end = self._ask(place, OffsetSpec.latest())
+        end = self._ask(place, _SPECS.latest())
         since = moment.timestamp() if isinstance(moment, datetime) else self._began
-        first_since = self._ask(place, OffsetSpec.for_timestamp(max(0, round(since * 1000))))
+        first_since = self._ask(place, _SPECS.for_timestamp(max(0, round(since * 1000))))
         # A partition that was added while the worker ran is noticed late, and all that it holds is new.
-        if moment == "latest" and first_since != self._ask(place, OffsetSpec.earliest()):
+        if moment == "latest" and first_since != self._ask(place, _SPECS.earliest()):
             return end
         return end if first_since < 0 else first_since
 

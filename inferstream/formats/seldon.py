@@ -1,0 +1,153 @@
+"""Seldon Core 2's format: topics for each model, and the Open Inference Protocol as protobuf or JSON.
+
+A reply keeps its request's partition number, since Seldon's pipeline gateway waits for it there.
+"""
+
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from msgspec import Raw
+from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
+
+from inferstream.formats.base import Format, Reply, blank_job, value_of
+from inferstream.formats.headers import ERROR_HEADER
+from inferstream.formats.open_inference import MAX_TENSORS, fill, outputs_of, read_json, write_json
+from inferstream.schemas.config import Config
+from inferstream.schemas.job import Headers, Job, Record
+from inferstream.schemas.messages import Rejected
+from inferstream.schemas.names import quote, unknown
+from inferstream.schemas.source_config import SeldonConfig
+from inferstream.schemas.tensor import DTYPES, Tensor
+
+_TYPE_HEADER = "seldon-infer-type"
+_PROTOBUF_TYPES: dict[str, list[Any]] = {
+    "": [ModelInferRequest, ModelInferResponse],
+    "proto/InferModelRequest": [ModelInferRequest],
+    "proto/InferModelResponse": [ModelInferResponse],
+    "json/inferModelRequest": [],
+    "json/inferModelResponse": [],
+}
+"""The messages to try for each value of that header."""
+_CONTENTS = {
+    **{name: f"{name.lower()}_contents" for name in ("BOOL", "INT64", "UINT64", "FP32", "FP64", "BYTES")},
+    **{f"{sign}INT{bits}": f"{sign.lower()}int_contents" for sign in ("", "U") for bits in (8, 16, 32)},
+}
+"""The field for typed contents of each datatype. Floats of 16 bits have none."""
+_FRAME = struct.Struct(">xIx")
+"""Schema Registry's marker, the schema's id and the index of its first message."""
+_LENGTH = struct.Struct("<I")
+_CAME_TYPED = Raw(b"\xc3")
+"""As a job's `meta`, it says that the request had typed contents."""
+
+
+class SeldonFormat(Format):
+    def __init__(self, config: Config, settings: SeldonConfig, model: str) -> None:
+        super().__init__(config)
+        self.name, self._model = "seldon", model
+        self._outputs, self._errors, self._contents = settings.outputs(model), settings.errors, settings.contents
+        self.topics = {self._outputs, self._errors, config.topics.dead_letters}
+        self._frame = b"" if settings.schema_id is None else _FRAME.pack(settings.schema_id)
+
+    @property
+    def models(self) -> set[str]:
+        return {self._model}
+
+    def read(self, records: list[Record]) -> list[Job]:
+        jobs = list(map(blank_job, records))
+        for job in jobs:
+            job.model = job.request.model = self._model
+            job.partition = job.record.partition()
+            try:
+                self._parse(job, value_of(job.record, self.config.limits))
+            except Rejected as rejection:
+                job.outcome = job.outcome or rejection.failure
+        return jobs
+
+    def result(self, job: Job) -> Reply:
+        value = write_json(job, job.version) if job.is_json else self._frame + self._write_protobuf(job)
+        if job.request.reply_to:
+            return job.request.reply_to, value, job.key, -1, job.headers
+        return self._outputs, value, job.key, job.partition, job.headers
+
+    def error(self, job: Job) -> Iterator[Reply]:
+        topic, code = job.request.reply_to or self._errors, job.outcome.code
+        text = f"{code}: {job.outcome.message}".encode()
+        markers: Headers = [("seldon-pipeline-errors", self._model.encode()), (ERROR_HEADER, code.encode())]
+        for partition in (job.partition, -1):  # All models share the topic, which may have too few.
+            yield topic, text, job.key, partition, [*(job.headers or ()), *markers]
+            yield topic, code.encode(), job.key, partition, [*(job.headers or ()), *markers]
+            yield topic, text, job.key, partition, markers
+            yield topic, code.encode(), None, partition, markers
+
+    def _parse(self, job: Job, value: bytes) -> None:
+        kind = (dict(job.headers or ()).get(_TYPE_HEADER) or b"").decode(errors="replace")
+        if kind not in _PROTOBUF_TYPES:
+            raise Rejected("malformed_request", unknown(_TYPE_HEADER, kind, filter(None, _PROTOBUF_TYPES)))
+        if value[0] == 0:
+            value = value[_FRAME.size :]
+        for message_type in _PROTOBUF_TYPES[kind]:
+            with suppress(DecodeError):
+                if _read_protobuf(job, message_type.FromString(value)):
+                    return
+        if kind.startswith("proto") or not (kind or b"{" in value[:100]):
+            expected = kind or "a ModelInferRequest, a ModelInferResponse or JSON"
+            raise Rejected("malformed_request", f"the request is not {expected} with tensors in it")
+        read_json(job, value, may_be_response=kind != "json/inferModelRequest")
+
+    def _write_protobuf(self, job: Job) -> bytes:
+        response = ModelInferResponse(model_name=job.model, model_version=job.version, id=str(job.request.id))
+        outputs = outputs_of(job)
+        is_typed = self._contents == "typed" or (self._contents == "as_request" and bool(job.request.meta))
+        is_typed = is_typed and all(tensor.datatype in _CONTENTS for tensor in outputs.values())
+        for name, tensor in outputs.items():
+            output, data = response.outputs.add(name=name, datatype=tensor.datatype, shape=tensor.shape), tensor.data
+            if is_typed:
+                items = data if tensor.datatype == "BYTES" else np.frombuffer(data, DTYPES[tensor.datatype]).tolist()
+                getattr(output.contents, _CONTENTS[tensor.datatype]).extend(items)
+            elif tensor.datatype == "BYTES":
+                response.raw_output_contents.append(b"".join([_LENGTH.pack(len(item)) + item for item in data]))
+            else:
+                response.raw_output_contents.append(data)
+        return bytes(response.SerializeToString())
+
+
+def _read_protobuf(job: Job, message: Any) -> bool:
+    """Says whether the message has tensors with data. Bytes of another kind often parse, but have none."""
+    if isinstance(message, ModelInferRequest):
+        tensors, raw, wanted = message.inputs, message.raw_input_contents, message.outputs
+    else:
+        tensors, raw, wanted = message.outputs, message.raw_output_contents, []
+    if max(len(tensors), len(wanted)) > MAX_TENSORS:
+        raise Rejected("too_large", f"the request names more than {MAX_TENSORS} tensors")
+    if not tensors or not (raw or any(tensor.HasField("contents") for tensor in tensors)):
+        return False
+    job.is_json, job.request.id = False, message.id or job.request.id
+    if not raw:
+        job.request.meta = _CAME_TYPED
+    elif len(raw) != len(tensors):
+        raise Rejected("malformed_request", f"the request has {len(tensors)} tensors but raw contents for {len(raw)}")
+    inputs = []
+    for index, tensor in enumerate(tensors):
+        if raw:
+            data = _split(raw[index], tensor.name) if tensor.datatype == "BYTES" else raw[index]
+        else:
+            data = list(getattr(tensor.contents, _CONTENTS.get(tensor.datatype, "fp32_contents")))
+        inputs.append((tensor.name, Tensor(tensor.datatype, tuple(tensor.shape), data)))
+    fill(job, inputs, [output.name for output in wanted])
+    return True
+
+
+def _split(data: bytes, name: str) -> list[bytes]:
+    """The elements of raw BYTES contents, each of which follows its length."""
+    elements, end = [], 0
+    while end < len(data):
+        start = end + _LENGTH.size
+        end = start + int.from_bytes(data[end:start], "little")
+        elements.append(data[start:end])
+    if end != len(data):
+        raise Rejected("invalid_input", f"input {quote(name)}: its last element is cut off")
+    return elements

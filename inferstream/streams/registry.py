@@ -1,0 +1,148 @@
+"""Avro and Protobuf events, read by confluent-kafka's deserializers with the schemas of a Schema Registry.
+
+Schemas are fetched on another thread, so that a registry which hangs holds up only the partitions that need it.
+"""
+
+import io
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
+from typing import Any
+
+from confluent_kafka.schema_registry import SchemaRegistryClient
+from confluent_kafka.schema_registry.avro import AvroDeserializer
+from confluent_kafka.schema_registry.common.serde import SchemaId
+from confluent_kafka.schema_registry.error import SchemaRegistryError
+from confluent_kafka.schema_registry.protobuf import ProtobufDeserializer
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message_factory import GetMessageClass
+
+from inferstream.errors import SetupError
+from inferstream.formats.base import NotNow
+from inferstream.schemas.messages import Rejected
+from inferstream.schemas.source_config import RegistryConfig
+
+_PATIENCE_SECONDS = 0.25
+"""How long the reader waits for a schema before it turns to other partitions."""
+_REFUSAL_SECONDS = 10
+_NO_SUCH_SCHEMA = 40403
+
+Reader = Callable[[bytes], Any]
+
+
+class RegistryDeserializer:
+    """It is called by one thread only. No error of its quotes an event or the registry's address."""
+
+    def __init__(self, config: RegistryConfig, kind: str) -> None:
+        options: dict[str, Any] = {"url": str(config.url), "timeout": 5, "max.retries": 0, **config.options}
+        if config.username:
+            options["basic.auth.user.info"] = f"{config.username}:{config.password or ''}"
+        try:
+            self._client = SchemaRegistryClient(options)
+        except (ValueError, TypeError, OSError) as error:
+            raise SetupError(f"schema_registry: {error}") from None
+        self._kind, self._thread = kind.upper(), ThreadPoolExecutor(1, "registry")
+        self._readers: dict[bytes, Reader] = {}
+        self._lookups: dict[bytes, Future[Reader]] = {}
+        self._asked_at = 0.0
+
+    def __call__(self, value: bytes) -> Any:
+        schema = SchemaId(self._kind)
+        try:
+            frame = value[: schema.from_bytes(io.BytesIO(value)).tell()]
+        except Exception:
+            raise Rejected("malformed_request", "the event does not begin with a Schema Registry id") from None
+        read = self._readers.get(frame) or self._await(frame, schema)
+        try:
+            return read(value)
+        except Exception as error:  # Avro's decoder raises whatever the bytes lead it to.
+            message = f"the event does not match its schema, {schema.id or schema.guid}: {type(error).__name__}"
+            raise Rejected("malformed_request", message) from None
+
+    def _await(self, frame: bytes, schema: SchemaId) -> Reader:
+        # Refusals are kept for as long as look-ups go on, or records that are offered again might never all be read.
+        if time.monotonic() - self._asked_at > _REFUSAL_SECONDS or len(self._lookups) > 100_000:
+            self._lookups = {key: lookup for key, lookup in self._lookups.items() if not lookup.done()}
+        if frame not in self._lookups:
+            is_idle = all(lookup.done() for lookup in list(self._lookups.values())[-1:])
+            self._lookups[frame] = self._thread.submit(self._look_up, schema)
+            wait([self._lookups[frame]], _PATIENCE_SECONDS if is_idle else 0)
+            self._asked_at = time.monotonic()
+        if not self._lookups[frame].done():
+            raise NotNow(f"the Schema Registry has yet to send schema {schema.id or schema.guid}")
+        if isinstance(refusal := self._lookups[frame].exception(), Rejected):
+            raise Rejected(refusal.failure.code, refusal.failure.message)
+        self._readers[frame] = self._lookups.pop(frame).result()
+        return self._readers[frame]
+
+    def _look_up(self, wanted: SchemaId) -> Reader:
+        name = f"schema {wanted.id or wanted.guid}"
+        try:
+            schema = self._fetch(wanted)
+        except SchemaRegistryError as error:
+            if error.error_code == _NO_SUCH_SCHEMA:
+                raise Rejected("malformed_request", f"the Schema Registry has no {name}") from None
+            status = f"HTTP {error.http_status_code}"
+            raise NotNow(f"the Schema Registry answers {status} for {name}; check [schema_registry]") from None
+        except Exception as error:
+            raise NotNow(f"the Schema Registry is out of reach: {type(error).__name__}") from None
+        if (schema.schema_type or "AVRO") != self._kind:
+            raise Rejected("malformed_request", f"{name} is {schema.schema_type}, not {self._kind}")
+        try:
+            if self._kind == "AVRO":
+                return partial(AvroDeserializer(self._client, schema))
+            # The deserializer wants the message's class, and has no public way to say which that is.
+            finder: Any = ProtobufDeserializer(Empty, None, self._client)
+            file, pool = finder._get_parsed_schema(schema)
+            descriptor = finder._get_message_desc(pool, pool.FindFileByName(file.name), wanted.message_indexes)
+            return partial(_read_message, ProtobufDeserializer(GetMessageClass(descriptor)))
+        except Exception as error:
+            is_text = self._kind == "PROTOBUF" and "{" in schema.schema_str
+            reason = "the registry gives it as text only, not serialized" if is_text else error
+            raise Rejected("malformed_request", f"{name} cannot be used: {reason}") from None
+
+    def _fetch(self, wanted: SchemaId) -> Any:
+        """Also fetches all that the schema refers to. The client keeps them, so the deserializers make no call."""
+        client, form = self._client, "serialized" if self._kind == "PROTOBUF" else None
+        by_id = wanted.id is not None
+        schemas: list[Any] = [
+            client.get_schema(wanted.id or 0, None, form)
+            if by_id
+            else client.get_schema_by_guid(str(wanted.guid), form)
+        ]
+        for schema in schemas:
+            for reference in schema.references or ():
+                if (
+                    found := client.get_version(reference.subject, reference.version, True, form).schema
+                ) not in schemas:
+                    schemas.append(found)
+        return schemas[0]
+
+
+def _read_message(deserialize: Reader, value: bytes) -> Any:
+    return _plain(deserialize(value))
+
+
+def _plain(message: Any) -> Any:
+    """A message as dicts and lists. Unlike in protobuf's JSON, 64-bit integers, bytes and NaN stay what they are."""
+    descriptor = message.DESCRIPTOR
+    if descriptor.file.name == "google/protobuf/wrappers.proto":
+        return message.value
+    # A field that cannot tell zero from unset counts as set.
+    fields = [field for field in descriptor.fields if not field.has_presence or message.HasField(field.name)]
+    return {field.name: _field(field, getattr(message, field.name)) for field in fields}
+
+
+def _field(field: Any, value: Any) -> Any:
+    if not field.is_repeated:
+        return _item(field, value)
+    if field.message_type and field.message_type.GetOptions().map_entry:
+        return {str(key): _item(field.message_type.fields_by_name["value"], item) for key, item in value.items()}
+    return [_item(field, item) for item in value] if field.message_type or field.enum_type else list(value)
+
+
+def _item(field: Any, value: Any) -> Any:
+    if field.enum_type and value in field.enum_type.values_by_number:
+        return field.enum_type.values_by_number[value].name
+    return _plain(value) if field.message_type else value
