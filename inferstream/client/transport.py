@@ -1,0 +1,205 @@
+"""What Kafka and HTTP have in common: the calls that await a reply, their timeouts, and a bound on what is unsent."""
+
+import logging
+import os
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from math import inf
+from typing import Any
+
+from msgspec import Struct
+
+from inferstream.client.errors import DeadlineExceeded, InferenceError, TransportError
+from inferstream.client.replies import Load, Result, read_reply
+from inferstream.schemas.units import MiB
+
+log = logging.getLogger("inferstream.client")
+
+Outcome = Result | InferenceError
+Headers = list[tuple[str, bytes]]
+
+UNSENT_BYTES = 32 * MiB
+_REQUEST_OVERHEAD = 1000
+_TICK = 0.002
+
+
+class WouldBlock(Exception):
+    """A call that was told not to block has to."""
+
+
+class Call(Struct, gc=False):
+    """`deliver` gets any partial results, then exactly one final outcome. It is called from our threads."""
+
+    deliver: Callable[[Any], None]
+    model: str
+    task: str | None
+    id: str | int | None
+    meta: Any
+    timeout: float | None
+    wants_partials: bool = False
+    token: bytes = b""
+    started: float = 0
+    ended: float = 0
+    size: int = 0
+    """The bytes of its request, and then of its reply if that is larger."""
+
+    @property
+    def expiry(self) -> float:
+        return inf if self.timeout is None else self.started + self.timeout
+
+    def blame(self, error: InferenceError) -> InferenceError:
+        error.id, error.model, error.meta = self.id, self.model, self.meta
+        return error
+
+
+class Transport(ABC):
+    """Any thread may call any method. Nothing connects, and no thread starts, before the first request."""
+
+    load: Load | None = None
+
+    def __init__(self) -> None:
+        self._calls: dict[bytes, Call] = {}
+        self._numbers, self._prefix = count(), b""
+        self._unsent, self._room = 0, threading.Condition(threading.Lock())
+        self._next_expiry, self._alarm = inf, threading.Event()
+        self._setting_up = threading.Lock()
+        self._loaders = ThreadPoolExecutor(8, "inferstream-store")
+        self._process = 0
+        self._is_closed = False
+
+    @abstractmethod
+    def prepare(self, model: str | None, *, awaits_reply: bool, block: bool = True) -> int:
+        """Connects if need be, and returns the size of the largest request for `model`. Raises `SetupError`."""
+
+    @abstractmethod
+    def send(self, call: Call, value: bytes, key: bytes | None, headers: Headers) -> None:
+        """Sends the request of a call that was admitted, and calls `release` once it no longer holds `value`."""
+
+    def publish(self, call: Call, value: bytes, key: bytes | None, headers: Headers) -> None:
+        """Like `send`, for a transport whose `prepare` admits that no reply is awaited."""
+        raise NotImplementedError
+
+    def flush(self) -> None:  # noqa: B027
+        """Waits for what was published."""
+
+    def new_token(self) -> bytes:
+        """Tells one call from all others, of any client."""
+        return b"%s-%d" % (self._prefix, next(self._numbers))
+
+    def admit(self, call: Call, *, block: bool) -> None:
+        """Waits for room for the call's request. One that is larger than all the room goes alone."""
+        size = call.size + _REQUEST_OVERHEAD
+        with self._room:
+            while self._unsent and self._unsent + size > UNSENT_BYTES:
+                if not block:
+                    raise WouldBlock
+                if self._is_closed or time.monotonic() > call.expiry:
+                    raise TransportError(f"earlier requests are still unsent, and fill the {UNSENT_BYTES // MiB} MiB")
+                self._room.wait(0.05)
+            self._unsent += size
+
+    def release(self, request_size: int, *_: object) -> None:
+        with self._room:
+            self._unsent -= request_size + _REQUEST_OVERHEAD
+            if self._unsent < UNSENT_BYTES // 2:
+                self._room.notify_all()
+
+    def expect(self, call: Call) -> None:
+        """Comes before the request is sent, so that even a reply that comes at once finds its call."""
+        self._calls[call.token] = call
+        if call.expiry < self._next_expiry:
+            self._alarm.set()
+        if self._is_closed:
+            self.finish(call.token, TransportError("the client is closed"))
+
+    def forget(self, call: Call) -> None:
+        self._calls.pop(call.token, None)
+
+    def receive(self, token: bytes, value: bytes) -> bool:
+        """Takes a reply, and says whether a call awaited it: none does if it is a repeat, late or someone else's."""
+        call = self._calls.get(token)
+        if call is None:
+            return False
+        call.size = max(call.size, len(value))
+        try:
+            self._settle(call, read_reply(value, call.task, self.load and _refuse_to_block))
+        except WouldBlock:  # The store must not hold up the replies to other calls.
+            self._loaders.submit(self._receive_stored, call, value)
+        return True
+
+    def finish(self, token: bytes, error: InferenceError) -> None:
+        if call := self._calls.get(token):
+            self._settle(call, call.blame(error))
+
+    def fail(self, call: Call, error: InferenceError) -> None:
+        """Like `finish`, for a call that may not be expected yet."""
+        if self._calls.pop(call.token, None) or not call.ended:
+            call.ended = time.monotonic()
+            call.deliver(call.blame(error))
+
+    def finish_all(self, reason: str) -> None:
+        for token in list(self._calls):
+            self.finish(token, TransportError(reason))
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._alarm.set()
+        self.finish_all("the client was closed before the reply came")
+        self._loaders.shutdown(wait=False, cancel_futures=True)
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise RuntimeError("the client is closed")
+        if self._process != os.getpid():
+            with self._setting_up:
+                if not self._process:
+                    self._prefix, self._process = os.urandom(8).hex().encode(), os.getpid()
+                    threading.Thread(target=self._expire, name="inferstream-timeouts", daemon=True).start()
+            if self._process != os.getpid():
+                raise RuntimeError("this client was used before the process forked; make one in each process")
+
+    def _settle(self, call: Call, outcome: Outcome) -> None:
+        is_partial = type(outcome) is Result and outcome.sequence is not None
+        if call.wants_partials if is_partial else self._calls.pop(call.token, None):
+            call.ended = time.monotonic()
+            try:
+                call.deliver(outcome)
+            except Exception:
+                log.exception("The callback of a call failed")
+
+    def _receive_stored(self, call: Call, value: bytes) -> None:
+        def load(ref: str) -> bytes:
+            assert self.load
+            content = self.load(ref)
+            call.size += len(content)
+            return content
+
+        try:
+            self._settle(call, read_reply(value, call.task, load))
+        except InferenceError as error:
+            self.finish(call.token, error)
+
+    def _expire(self) -> None:
+        while not self._is_closed:
+            self._alarm.clear()
+            self._next_expiry = inf  # A call that comes during the sweep sets the alarm.
+            now, earliest = time.monotonic(), inf
+            for call in list(self._calls.values()):
+                if call.expiry <= now:
+                    self.finish(call.token, DeadlineExceeded(f"no reply within {call.timeout:g} s{self._hint()}"))
+                else:
+                    earliest = min(earliest, call.expiry)
+            self._next_expiry = earliest
+            time.sleep(max(_TICK, 10 * (time.monotonic() - now)))  # Sweeps may take a tenth of the time at most.
+            self._alarm.wait(min(earliest - time.monotonic(), 3600))
+
+    def _hint(self) -> str:
+        return ""
+
+
+def _refuse_to_block(ref: str) -> bytes:
+    raise WouldBlock
