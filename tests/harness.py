@@ -95,7 +95,7 @@ def _refuse_constant(name):
     raise AssertionError(f"{name} is not JSON")
 
 
-@dataclass
+@dataclass(slots=True)
 class Received:
     """A record of a reply or dead-letter topic."""
 
@@ -155,11 +155,11 @@ class TopicReader:
 class Worker(Process):
     """`inferstream worker`, with an HTTP port of its own."""
 
-    def __init__(self, config, *arguments, environment=()):
+    def __init__(self, config, *arguments, environment=(), program=("-m", "inferstream")):
         self.port = free_port()
         super().__init__(
             "worker",
-            [sys.executable, "-m", "inferstream", "worker", "--config", config, *arguments],
+            [sys.executable, *program, "worker", "--config", config, *arguments],
             config.with_name(f"worker-{self.port}.log"),
             environment={**os.environ, "INFERSTREAM_WEB__PORT": str(self.port), **dict(environment)},
         )
@@ -225,8 +225,8 @@ class Service:
             stale.close()
         return topic
 
-    def start(self, *arguments, ready=True, environment=()):
-        self.workers.append(Worker(self.config, *arguments, environment=environment))
+    def start(self, *arguments, ready=True, **options):
+        self.workers.append(Worker(self.config, *arguments, **options))
         return self.workers[-1].wait_ready() if ready else self.workers[-1]
 
     def send(self, request, *, encoding="msgpack", topic=None, **record):

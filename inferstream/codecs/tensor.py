@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable, Iterator
-from itertools import chain, repeat
+from itertools import chain, product, repeat
 from math import prod
 from operator import attrgetter
 from typing import Annotated, Any, Literal
@@ -21,6 +21,9 @@ from inferstream.schemas.model_config import ModelConfig
 from inferstream.schemas.names import unknown
 from inferstream.schemas.signature import Shape, Signature, TensorSpec
 from inferstream.schemas.tensor import DATATYPES, DTYPES, Array, Tensor, read_tensor, write_tensor
+
+SOLE_INPUT = ""
+"""Stands for the name of a model's only required input, which a caller has no way to look up."""
 
 
 class TensorParams(Struct, forbid_unknown_fields=True):
@@ -47,10 +50,17 @@ class TensorCodec(Codec):
         elif any(-1 in spec.dims for spec in model.inputs):
             self.window *= 4
         is_uniform = self.batch_rows > 1 and all(spec.is_fixed and spec.datatype in _PACKING for spec in model.inputs)
-        self._layouts = [_Layout(model.inputs, lead) for lead in ((), (1,))] if is_uniform and not config.params else []
+        namings = [list(self._inputs), *([[SOLE_INPUT]] if len(model.inputs) == 1 else [])]
+        forms = product(namings, [(), (1,)]) if is_uniform and not config.params else ()
+        self._layouts = [_Layout(model.inputs, names, lead) for names, lead in forms]
 
     def encode(self, input: dict[str, Any], params: TensorParams, load: Load) -> Sample:
         self._check_outputs(params.outputs)
+        if SOLE_INPUT in input:
+            required = [name for name, spec in self._inputs.items() if not spec.optional]
+            if len(required) != 1 or required[0] in input:
+                raise ValueError(f"name each input; the model takes {', '.join(map(str, self.model.inputs))}")
+            input = {name or required[0]: tensor for name, tensor in input.items()}
         if strangers := [name for name in input if name not in self._inputs]:
             raise ValueError(unknown("input", strangers[0], self._inputs))
         tensors, row_counts = {}, set()
@@ -74,6 +84,8 @@ class TensorCodec(Codec):
 
     def batches(self, jobs: list[Job], allocate: Allocate) -> Iterator[Batch]:
         for layout in self._layouts:
+            if not jobs:
+                return
             matched, inputs, jobs = layout.read(jobs)
             if matched:
                 yield _UniformBatch(matched, [], inputs, layout.lead)
@@ -126,11 +138,11 @@ class _Layout:
     that does not match is no error here: it is left to `TensorCodec.encode`, which knows every form.
     """
 
-    def __init__(self, specs: tuple[TensorSpec, ...], lead: Shape) -> None:
+    def __init__(self, specs: tuple[TensorSpec, ...], names: list[str], lead: Shape) -> None:
         self.lead, self._specs = lead, specs
         fields = [(f"input{index}", _tensor_type(spec, lead + spec.dims)) for index, spec in enumerate(specs)]
-        names = {field: spec.name for (field, _), spec in zip(fields, specs, strict=True)}
-        self._decode = decoders(msgspec.defstruct("Input", fields, rename=names, forbid_unknown_fields=True, gc=False))
+        rename = {field: name for (field, _), name in zip(fields, names, strict=True)}
+        self._decode = decoders(msgspec.defstruct("Input", fields, rename=rename, forbid_unknown_fields=True, gc=False))
         self._packers = [_packer(spec, len(lead + spec.dims)) for spec in specs]
 
     def read(self, jobs: list[Job]) -> tuple[list[Job], Tensors, list[Job]]:

@@ -17,7 +17,7 @@ from inferstream.schemas.job import Job
 from inferstream.schemas.messages import Rejected
 from inferstream.triton.errors import Busy, Failed, TritonError, Unavailable
 
-_TRIES_ALONE = 3
+_TRIES_ALONE = 2
 _STRIKES_TO_RUN_ALONE = 2
 _STRIKES_TO_FAIL = 5
 _LONGEST_RUN_WITHOUT_WITNESS = 5
@@ -79,21 +79,25 @@ class Judge:
             elif group:
                 middle = len(group) // 2
                 setbacks += self.runner.run(group[:middle]) + self.runner.run(group[middle:])
-        for job, error in culprits.items():
-            for _ in range(_TRIES_ALONE - 1):
-                if isinstance(error, Failed) and job.outcome is None:
-                    self.runner.run([job])
-        if culprits := {job: error for job, error in culprits.items() if job.outcome is None}:
-            self._convict(culprits)
+        doubtful = {job: error for job, error in culprits.items() if isinstance(error, Failed)}
+        for job in culprits.keys() - doubtful.keys():
+            job.outcome = failure_for(culprits[job])
+        if doubtful:
+            self._try_alone(doubtful)
 
-    def _convict(self, culprits: dict[Job, Exception]) -> None:
-        doubtful = [job for job, error in culprits.items() if isinstance(error, Failed)]
-        may_blame = not doubtful or self._check_model(culprits[doubtful[0]]) or self._may_blame_unseen(doubtful)
+    def _try_alone(self, culprits: dict[Job, Exception]) -> None:
+        """The model must be seen to work both before and after, since it may fall sick or recover at any moment."""
+        first_error = next(iter(culprits.values()))
+        worked_before = self._check_model(first_error)
+        for _ in range(_TRIES_ALONE):
+            culprits = {job: error for job in culprits for _, error in self.runner.run([job])}
+        if not culprits:
+            return
+        works = self._check_model(first_error)
+        if not (worked_before if works else self._may_blame_unseen(list(culprits))):
+            raise Undecided(culprits)
         for job, error in culprits.items():
-            if may_blame or not isinstance(error, Failed):
-                job.outcome = failure_for(error)
-        if not may_blame:
-            raise Undecided({job: culprits[job] for job in doubtful})
+            job.outcome = failure_for(error)
 
     def _put_on_trial(self, job: Job) -> None:
         worked = self.works()

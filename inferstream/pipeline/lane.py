@@ -125,7 +125,8 @@ class Lane:
             if isinstance(error, Busy):
                 time.sleep(_BUSY_PAUSE_SECONDS)
             else:
-                self._mark(replica, str(error))
+                log.debug("A call to model %s failed: %s", self.name, error)  # Triton's words may quote an input.
+                self._mark(replica, "its calls fail; Triton's log, or ours at the level debug, says why")
         else:
             self.is_failing = False
         with self._lock:
@@ -144,7 +145,6 @@ class Lane:
             previous, replica.problem = replica.problem, problem
             self.is_failing = bool(self.problem or (self.is_failing and self.waiting))
             self.dispatch()
-        metrics.MODEL_UP.labels(self.name).set(self.problem is None)
         if problem and problem != previous and not self.is_draining:
             log.warning("Model %s waits for Triton at %s: %s", self.name, replica.endpoint.url, problem)
         elif previous and not problem:

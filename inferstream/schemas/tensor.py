@@ -42,7 +42,7 @@ def write_tensor(array: Array, is_json: bool) -> Tensor:
     if not is_json and datatype != "BYTES":
         return Tensor(datatype, array.shape, array.tobytes())
     data = array.ravel().tolist()
-    return Tensor(datatype, array.shape, list(map(_json_element, data)) if is_json and datatype == "BYTES" else data)
+    return Tensor(datatype, array.shape, list(map(json_bytes, data)) if is_json and datatype == "BYTES" else data)
 
 
 def read_tensor(value: Any, datatype: str, load: Callable[[str], bytes] | None = None) -> Array:
@@ -173,7 +173,7 @@ def _bytes_element(value: Any) -> bytes:
     raise ValueError(f"BYTES holds text or bytes, not {'null' if value is None else quote(value)}")
 
 
-def _json_element(value: bytes) -> str | dict[str, bytes]:
+def json_bytes(value: bytes) -> str | dict[str, bytes]:
     try:
         return value.decode()
     except UnicodeDecodeError:

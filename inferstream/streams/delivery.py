@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer, TopicPartition
 
+from inferstream import watchdog
 from inferstream.errors import SetupError
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.schemas.units import KiB
@@ -59,7 +60,7 @@ class AtLeastOnce:
     def flush(self) -> None:
         """Waits until the broker has acknowledged or refused every record."""
         while self._producer.flush(0.5):
-            pass
+            watchdog.beat()
         if self._failure:
             raise Rewind(self._failure.str())
 
@@ -149,6 +150,7 @@ class ExactlyOnce(AtLeastOnce):
 
     def _attempt(self, step: Callable[[], None]) -> None:
         while True:
+            watchdog.beat()
             try:
                 return step()
             except KafkaException as exception:

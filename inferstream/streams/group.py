@@ -2,6 +2,7 @@
 
 import logging
 import time
+import uuid
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from itertools import groupby
@@ -15,10 +16,10 @@ from confluent_kafka import (
     KafkaException,
     TopicPartition,
 )
-from confluent_kafka.admin import AdminClient
 
 from inferstream.errors import SetupError
 from inferstream.schemas.kafka_config import KafkaConfig
+from inferstream.streams.admin import Admin
 from inferstream.streams.checkpoint import Checkpoint
 from inferstream.streams.clients import consumer_options
 from inferstream.streams.delivery import Rewind
@@ -36,14 +37,14 @@ class Group:
     def __init__(
         self,
         kafka: KafkaConfig,
-        admin: AdminClient,
+        admin: Admin,
         *,
         on_assigned: Callable[[PartitionKey, Checkpoint | None], None],
         on_revoked: Callable[[list[PartitionKey], bool], None],
     ) -> None:
         """`on_revoked` is also told whether the partitions are lost, so that it is too late to commit."""
         self._name, self._admin, self._on_assigned, self._on_revoked = kafka.group, admin, on_assigned, on_revoked
-        self.has_joined = False
+        self.has_joined = self._assigned = False
         self.unsure: set[PartitionKey] = set()
         """The partitions whose last commit failed."""
         self._unopened: set[PartitionKey] = set()
@@ -55,6 +56,9 @@ class Group:
         }
         if kafka.group_protocol == "classic":
             options |= {
+                # After a long outage a member comes back under a new id. This lets the broker see that it is the same
+                # one, rather than wait a whole session for the old.
+                "group.instance.id": f"inferstream-{uuid.uuid4()}",
                 "partition.assignment.strategy": "cooperative-sticky",
                 "session.timeout.ms": int(kafka.session_timeout * 1000),
                 "max.poll.interval.ms": max(300_000, int(kafka.session_timeout * 1000)),
@@ -78,9 +82,9 @@ class Group:
         if self._unopened and not self._lookup:
             # This waits for the last owner's open transaction, so it must not block.
             wanted = ConsumerGroupTopicPartitions(self._name, [TopicPartition(*key) for key in self._unopened])
-            self._lookup = self._admin.list_consumer_group_offsets([wanted], require_stable=True, request_timeout=2)[
-                self._name
-            ]
+            self._asked = self._admin.client  # Its calls end with it.
+            lookups = self._asked.list_consumer_group_offsets([wanted], require_stable=True, request_timeout=1.5)
+            self._lookup = lookups[self._name]
 
     def reopen(self, keys: Collection[PartitionKey]) -> None:
         """Calls `on_assigned` for them again, with what is committed now."""
@@ -112,11 +116,16 @@ class Group:
         return metadata
 
     def leave(self) -> None:
+        self._consumer.unsubscribe()  # A member with an instance id that only closes keeps its partitions.
+        give_up_at = time.monotonic() + 3
+        while self._assigned and time.monotonic() < give_up_at:
+            self._consumer.poll(0.05)
+        self._consumer.poll(0.1)
         self._consumer.close()
 
     def _assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         consumer.incremental_assign([])
-        self.has_joined = True
+        self.has_joined = self._assigned = True
         if partitions:
             log.info("Assigned %s", _describe(partitions))
         self.reopen([(partition.topic, partition.partition) for partition in partitions])
@@ -125,6 +134,7 @@ class Group:
         keys = [(partition.topic, partition.partition) for partition in partitions]
         log.info("%s %s", "Lost" if is_lost else "Handing over", _describe(partitions))
         self._on_revoked(keys, is_lost)
+        self._assigned = False
         self._unopened.difference_update(keys)
         consumer.incremental_unassign([])
 
@@ -134,7 +144,7 @@ class Group:
     def _open(self, lookup: Future[Any]) -> None:
         self._lookup = None
         try:
-            for committed in lookup.result().topic_partitions:
+            for committed in self._admin.result(lookup).topic_partitions:
                 key = (committed.topic, committed.partition)
                 if key in self._unopened and not committed.error:
                     has_offset = committed.offset >= 0

@@ -10,7 +10,7 @@ from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Message
 
-from inferstream import metrics
+from inferstream import metrics, watchdog
 from inferstream.errors import SetupError
 from inferstream.formats.base import Reply, source_of
 from inferstream.formats.dead_letter import dead_letter
@@ -107,7 +107,7 @@ class Outbox:
         if not self._send(job, format.error(job)):
             _refuse(job, job.outcome.message)
             self._require(job, format.error(job))
-        if job.outcome.code != "deadline_exceeded":
+        if format.dead_letters and job.outcome.code != "deadline_exceeded":
             self._require(job, dead_letter(job, format))
 
     def _send(self, job: Job, forms: Iterable[Reply]) -> bool:
@@ -158,6 +158,7 @@ class Outbox:
             try:
                 return producer.produce(topic, value, key, partition, on_failure, headers=headers)
             except BufferError:
+                watchdog.beat()
                 producer.poll(0.005)
             except KafkaException as exception:
                 error = exception.args[0]

@@ -35,6 +35,8 @@ class Partition:
         self.ledger = Ledger(checkpoint)
         self.position = checkpoint.offset
         """The next offset to read."""
+        self.last_seen = (-1, -1)
+        """The offset and timestamp of the last record taken or, while it is paused, of the next."""
 
     def __str__(self) -> str:
         return f"{self.key[0]}:{self.key[1]}"

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
+from inferstream import metrics, watchdog
 from inferstream.errors import SetupError
 from inferstream.formats.base import Format, NotNow
 from inferstream.pipeline import Pipeline
@@ -54,6 +55,7 @@ class Reader:
     def run(self, writer: Bookkeeper) -> None:
         self._writer = writer
         while not self._is_stopping:
+            watchdog.beat()
             while not self._orders.empty():
                 self._orders.get()()
             if resumed := [partition for partition, may_go_on in self._paused.items() if may_go_on()]:
@@ -62,7 +64,10 @@ class Reader:
             # Reading ahead gains nothing while all models are stocked. In the end it is done anyway, to find bad
             # requests and deadlines behind a slow model, and because librdkafka's events must be served.
             self._pipeline.wait_for_demand(0.25)
-            self._sort(self._fetcher.read(0.05))
+            if messages := self._fetcher.read(0.05):
+                began = time.perf_counter()
+                self._sort(messages)
+                metrics.spent("read", time.perf_counter() - began)
         self._fetcher.close()
 
     def _close(self, partitions: list[Partition]) -> None:
@@ -93,7 +98,9 @@ class Reader:
             self._handle(event)
 
     def _take(self, partition: Partition, records: list[Any], fresh: dict[str, list[Job]]) -> None:
-        position = records[-1].offset() + 1
+        first, last = records[0], records[-1]
+        partition.last_seen = first.offset(), first.timestamp()[1]
+        position = last.offset() + 1
         if partition.end is not None and position > partition.end:
             records = [record for record in records if record.offset() < partition.end]
         try:
@@ -106,6 +113,7 @@ class Reader:
             # To pause throws away what was fetched ahead, so a model that is just about to make room is given a moment.
             if not self._pipeline.has_room(model, wait=0 if self._paused else 0.05):
                 return self._pause(partition, partial(self._pipeline.has_room, model, ample=True))
+        partition.last_seen = last.offset(), last.timestamp()[1]
         self._advance(partition, position, tracks, fresh)
 
     def _read(self, partition: Partition, format: Format, records: list[Any]) -> Tracks:
@@ -161,6 +169,7 @@ class Reader:
                 "REQUESTS WERE LOST: offsets %d to %d of %s were deleted before they were read; raise its retention",
                 *(partition.position, first - 1, partition),
             )
+            metrics.LOST.inc(first - partition.position)
             self._advance(partition, first, [], {})
         elif partition.position > end:
             log.error(

@@ -7,14 +7,15 @@ So every record is checked against these facts before it is produced.
 import logging
 import time
 from collections.abc import Collection
-from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from confluent_kafka import KafkaError, KafkaException, TopicCollection
-from confluent_kafka.admin import AclOperation, AdminClient, ConfigResource, NewTopic, ResourceType
+from confluent_kafka.admin import AclOperation, ConfigResource, NewTopic, ResourceType
 
+from inferstream import watchdog
 from inferstream.errors import SetupError
 from inferstream.schemas.config import TopicsConfig
+from inferstream.streams.admin import Admin
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ class TopicFacts(NamedTuple):
 class Topics:
     """A cache for one thread. Its look-ups wait out an outage of the broker."""
 
-    def __init__(self, admin: AdminClient) -> None:
+    def __init__(self, admin: Admin) -> None:
         self._admin = admin
         self._facts: dict[str, TopicFacts] = {}
 
@@ -57,6 +58,7 @@ class Topics:
         if len(self._facts) > 10_000:
             self._facts = {topic: facts for topic, facts in self._facts.items() if facts.is_fresh(now)}
         while stale := [t for t in topics if t not in self._facts or not self._facts[t].is_fresh(now)]:
+            watchdog.beat()
             try:
                 self._look_up(stale)
             except KafkaException as error:
@@ -85,9 +87,9 @@ class Topics:
         # A dead letter is its request and a little more.
         options = {config.dead_letters: {"max.message.bytes": str(largest_request + 16_384)}}
         new = [NewTopic(topic, config.partitions, config=options.get(topic, {})) for topic in topics]
-        for topic, created in self._admin.create_topics(new).items():
+        for topic, created in self._admin.client.create_topics(new).items():
             try:
-                self._wait(created)
+                self._admin.result(created)
                 log.info("Created the topic %s", topic)
             except KafkaException as error:
                 if error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
@@ -97,21 +99,21 @@ class Topics:
             self.learn(topics)
 
     def _look_up(self, topics: list[str]) -> None:
-        described = self._admin.describe_topics(
+        described = self._admin.client.describe_topics(
             TopicCollection(topics), include_authorized_operations=True, request_timeout=_REQUEST_SECONDS
         )
         resources = [ConfigResource(ResourceType.TOPIC, topic) for topic in topics]
-        configs = self._admin.describe_configs(resources, request_timeout=_REQUEST_SECONDS)
+        configs = self._admin.client.describe_configs(resources, request_timeout=_REQUEST_SECONDS)
         for topic, resource in zip(topics, resources, strict=True):
             try:
-                description = self._wait(described[topic])
+                description = self._admin.result(described[topic])
             except KafkaException as error:
                 if error.args[0].code() not in _REFUSALS:
                     raise
                 self._facts[topic] = TopicFacts(time.monotonic(), _REFUSALS[error.args[0].code()])
                 continue
             try:
-                settings = {name: entry.value for name, entry in self._wait(configs[resource]).items()}
+                settings = {name: entry.value for name, entry in self._admin.result(configs[resource]).items()}
             except KafkaException as error:
                 if error.args[0].code() not in _REFUSALS:
                     raise
@@ -125,9 +127,3 @@ class Topics:
                 limit=int(settings.get("max.message.bytes", _BROKER_DEFAULT_LIMIT)),
                 needs_key="compact" in settings.get("cleanup.policy", ""),
             )
-
-    def _wait(self, future: Future[Any]) -> Any:
-        try:
-            return future.result()
-        finally:
-            self._admin.poll(0)  # serves its error and log callbacks

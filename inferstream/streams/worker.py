@@ -11,12 +11,10 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from functools import partial
 
-from confluent_kafka.admin import AdminClient
-
 from inferstream.errors import SetupError
 from inferstream.pipeline import Pipeline
 from inferstream.schemas.config import Config
-from inferstream.streams.clients import client_options
+from inferstream.streams.admin import Admin
 from inferstream.streams.delivery import AtLeastOnce, ExactlyOnce
 from inferstream.streams.fetcher import Fetcher
 from inferstream.streams.outbox import Outbox
@@ -69,7 +67,7 @@ class Worker:
         self.ended.result()
 
     def _run(self) -> None:
-        kafka, budget = self.config.kafka, self.pipeline.budget
+        kafka = self.config.kafka
         self.pipeline.start(self._neighbours())
         formats = [format for route in self.routes.values() for format in route.formats]
         signatures = {
@@ -77,7 +75,7 @@ class Worker:
         }
         for format in formats:
             format.check(signatures)
-        admin = AdminClient(client_options(kafka, {}))
+        admin = Admin(kafka)
         topics = Topics(admin)
         written = {topic for format in formats for topic in format.topics}
         topics.prepare(self.routes.keys(), written, self.config.topics)
@@ -85,7 +83,7 @@ class Worker:
         with self._starting:
             if self._is_stopping:
                 return
-            self._reader = reader = Reader(Fetcher(kafka, budget.prefetch), self.pipeline)
+            self._reader = reader = Reader(self._open_input(), self.pipeline)
             self.writer = Writer(
                 kafka, admin, self.routes, pipeline=self.pipeline, reader=reader, delivery=delivery, outbox=outbox
             )
@@ -95,6 +93,9 @@ class Worker:
         reading.join(1)
         with suppress(InvalidStateError):
             self.ended.set_result(None)
+
+    def _open_input(self) -> Fetcher:
+        return Fetcher(self.config.kafka, self.pipeline.budget.prefetch)
 
     def _open_output(self, topics: Topics, written: set[str]) -> tuple[AtLeastOnce, Outbox]:
         kind = ExactlyOnce if self.config.kafka.delivery == "exactly_once" else AtLeastOnce

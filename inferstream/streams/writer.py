@@ -13,12 +13,13 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from confluent_kafka import TopicPartition
-from confluent_kafka.admin import AdminClient
 
+from inferstream import metrics, watchdog
 from inferstream.pipeline import Pipeline
 from inferstream.schemas.job import Job
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.streams import ledger
+from inferstream.streams.admin import Admin
 from inferstream.streams.checkpoint import Checkpoint
 from inferstream.streams.delivery import AtLeastOnce, Rewind
 from inferstream.streams.group import Group
@@ -39,7 +40,7 @@ class Writer:
     def __init__(
         self,
         kafka: KafkaConfig,
-        admin: AdminClient,
+        admin: Admin,
         routes: Mapping[str, Route],
         *,
         pipeline: Pipeline,
@@ -52,8 +53,6 @@ class Writer:
         self.group = Group(kafka, admin, on_assigned=self._open, on_revoked=self._revoke)
         self.partitions: dict[PartitionKey, Partition] = {}
         self.committed: dict[PartitionKey, Checkpoint] = {}
-        self.active_at = time.monotonic()
-        """When it last began a round. It stands still while the writer waits for Kafka."""
         self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._is_stopping = self._has_news = False
 
@@ -77,7 +76,7 @@ class Writer:
         self.group.join(self._routes)
         poll_at = commit_at = 0.0
         while not self._is_stopping:
-            self.active_at = time.monotonic()
+            watchdog.beat()
             with self._rewinding():
                 with suppress(Empty):
                     event = self._events.get(timeout=_POLL_SECONDS)
@@ -115,7 +114,9 @@ class Writer:
         released, dropped = ledger.finish(jobs)
         try:
             if released:
+                began = time.perf_counter()
                 self._outbox.answer(released)
+                metrics.spent("write", time.perf_counter() - began)
         finally:
             self._pipeline.release(released + dropped)
 
@@ -124,7 +125,7 @@ class Writer:
             self._outbox.answer_in_part(job, sequence, output)
 
     def _commit(self, *, wait: bool) -> None:
-        self._has_news = False
+        began, self._has_news = time.perf_counter(), False
         self._outbox.flush()
         checkpoints = {key: partition.ledger.checkpoint() for key, partition in self.partitions.items()}
         # A commit that was not waited for may yet fail, so the last one before a handover repeats them all.
@@ -137,6 +138,7 @@ class Writer:
         self.group.unsure = set()
         self._delivery.commit(offsets, self.group, wait=wait)
         self.committed = checkpoints
+        metrics.spent("commit", time.perf_counter() - began)
 
     def _open(self, key: PartitionKey, checkpoint: Checkpoint | None) -> None:
         route = self._routes[key[0]]

@@ -157,6 +157,7 @@ def test_shared_memory_survives_a_restart_of_either_side_and_leaks_nothing(deplo
     own_triton.start()
     regions_after_asking()
     before_crash = regions_after_asking()
+    wait_for(lambda: service.committed() == {0: 3})
     worker.kill()
     worker = service.start()
     after_crash = regions_after_asking()
