@@ -1,7 +1,7 @@
 """Codecs in two halves: a feed, which turns images or texts into inputs, and a task, which reads the outputs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -37,8 +37,14 @@ class Feed(ABC):
     def stack(self, samples: list[Sample], allocate: Allocate) -> Tensors:
         """The model's inputs, with a batch axis."""
 
-    def group(self, samples: list[Sample], rows: int) -> Iterable[list[int]] | None:
-        """None leaves it to `Codec.group`."""
+    def group(self, samples: list[Sample], rows: int) -> Iterator[list[int]]:
+        """Says which samples share a call: those of one `kind`."""
+        kinds: dict[Any, list[int]] = {}
+        for index, sample in enumerate(samples):
+            kinds.setdefault(self.kind(sample), []).append(index)
+        return (indexes[start : start + rows] for indexes in kinds.values() for start in range(0, len(indexes), rows))
+
+    def kind(self, sample: Sample) -> Any:
         return None
 
 
@@ -80,7 +86,7 @@ class FedCodec(Codec):
         return sample
 
     def group(self, samples: list[Sample]) -> Iterable[list[int]]:
-        return self.feed.group(samples, self.batch_rows) or super().group(samples)
+        return self.feed.group(samples, self.batch_rows)
 
     def stack(self, samples: list[Sample], allocate: Allocate) -> Tensors:
         inputs = self.feed.stack(samples, allocate)

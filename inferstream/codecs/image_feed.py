@@ -2,6 +2,7 @@
 
 import io
 from math import isqrt, prod
+from typing import Any
 
 import cv2
 import numpy as np
@@ -26,7 +27,7 @@ _PIXEL_ROLES = {"image": Role("number"), "pixel_mask": Role("number", names=("pi
 
 
 class PixelFeed(Feed):
-    """A sample holds 8-bit RGB at the model's size, which `stack` converts straight into the memory Triton reads."""
+    """A sample holds resized 8-bit RGB, which `stack` converts and pads straight into the memory Triton reads."""
 
     Input = ImageInput
 
@@ -47,10 +48,13 @@ class PixelFeed(Feed):
         self._config = self._read_config(config)
         self.smallest, self.largest = self._sizes(self._size_in(dims))
         self._order = [0] if self._is_grey else [2, 1, 0] if self._config.channels == "bgr" else [0, 1, 2]
-        levels = (np.arange(256)[:, None] * self._config.scale - self._config.mean) / self._config.std
+        std = np.array(self._config.std)[self._order]
+        self._gains, self._biases = self._config.scale / std, -np.array(self._config.mean)[self._order] / std
         # OpenCV only moves the entries, so any type of their size will do.
         self._carrier = {1: np.uint8, 2: np.uint16, 4: np.float32, 8: np.float64}[self._dtype.itemsize]
-        self._tables = np.ascontiguousarray(levels.T[self._order]).astype(self._dtype).view(self._carrier)
+        self._tables = (
+            (np.outer(self._gains, range(256)) + self._biases[:, None]).astype(self._dtype).view(self._carrier)
+        )
         area = prod(self.largest)
         if self._config.resize == "fit":
             area = min(area, (self._config.shortest_edge or min(self.largest)) * max(self.largest))
@@ -64,32 +68,44 @@ class PixelFeed(Feed):
         pixels, placement = resize(picture, self._config, self.smallest, self.largest, self._room)
         return Sample({"image": pixels}, placement)
 
+    def kind(self, sample: Sample) -> Any:
+        return sample.context[0].canvas
+
     def stack(self, samples: list[Sample], allocate: Allocate) -> Tensors:
-        size, channels = samples[0].tensors["image"].shape[:2], len(self._order)
+        size, channels = samples[0].context[0].canvas[::-1], len(self._order)
         shape = (channels, *size) if self.channels_first else (*size, channels)
         batch = allocate((len(samples), *shape), self._dtype)
         for sample, row in zip(samples, batch.view(self._carrier), strict=True):
-            self._write(sample.tensors["image"], row)
+            canvas = row.transpose(1, 2, 0) if self.channels_first else row
+            left, top, right, bottom = sample.context[0].covered
+            if (bottom - top, right - left) != size:
+                for margin in (canvas[:top], canvas[bottom:], canvas[:, :left], canvas[:, right:]):
+                    margin[...] = self._tables[:, self._config.fill]
+            self._write(sample.tensors["image"], canvas[top:bottom, left:right])
         if not self._mask:
             return {self._spec.name: batch}
         sides = [side if dim == -1 else dim for dim, side in zip(self._mask.dims[-2:], size, strict=True)]
         return {self._spec.name: batch, self._mask.name: np.ones((len(samples), *sides), DTYPES[self._mask.datatype])}
 
-    def _write(self, pixels: Array, row: Array) -> None:
-        if self._is_grey:
-            pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
-        elif self._config.channels == "bgr":
-            pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
-        if self._is_grey or not self.channels_first:
-            if self._dtype == np.uint8:
-                row.reshape(pixels.shape)[...] = pixels
-            else:
-                cv2.LUT(pixels, np.ascontiguousarray(self._tables.T[None]), row.reshape(pixels.shape))
+    def _write(self, pixels: Array, out: Array) -> None:
+        """`out` has the axes of `pixels`, whatever its layout in memory."""
+        if self._is_grey or self._config.channels == "bgr":
+            pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY if self._is_grey else cv2.COLOR_RGB2BGR)
+        if self.channels_first or self._is_grey:
+            for channel, plane in enumerate(cv2.split(pixels)):
+                self._write_plane(plane, channel, out[..., channel])
         elif self._dtype == np.uint8:
-            cv2.split(pixels, list(row))
+            out[...] = pixels
         else:
-            for plane, table, out in zip(cv2.split(pixels), self._tables, row, strict=True):
-                cv2.LUT(plane, table, out)
+            cv2.LUT(pixels, np.ascontiguousarray(self._tables.T[None]), out)
+
+    def _write_plane(self, plane: Array, channel: int, out: Array) -> None:
+        if self._dtype == np.uint8:
+            out[...] = plane
+        elif self._dtype == np.float32:  # Twice as fast as the table.
+            cv2.addWeighted(plane, self._gains[channel], plane, 0, self._biases[channel], out, cv2.CV_32F)
+        else:
+            cv2.LUT(plane, self._tables[channel], out)
 
     def _read_config(self, config: ModelConfig) -> ImageConfig:
         image = image_config(config)

@@ -31,14 +31,16 @@ class ModelFiles:
         if self._folder:
             return self._folder / name if (self._folder / name).is_file() else None
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
-        from huggingface_hub.errors import RemoteEntryNotFoundError
+        from huggingface_hub.errors import EntryNotFoundError, RemoteEntryNotFoundError
 
         try:
-            # What is cached is kept, so that a restart needs no network and changes no result.
+            # What is cached is kept, so that a restart changes no result.
             cached = try_to_load_from_cache(self._location, name) or hf_hub_download(self._location, name)
-        except RemoteEntryNotFoundError:
-            return None
         except Exception as error:  # Its HTTP client's errors share no base class with its own.
+            # A mirror's 404 lacks the header by which the client knows a missing file.
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            if isinstance(error, RemoteEntryNotFoundError) or (isinstance(error, EntryNotFoundError) and status == 404):
+                return None
             reason = str(error).strip().partition("\n")[0]
             raise SetupError(
                 f"{self._key}: {self._location} is no file or folder, and the hub did not give its {name}: {reason}"
@@ -75,6 +77,8 @@ class Labels:
             self.names = config.labels
         elif config.labels:
             self._read(ModelFiles("labels", config.labels, "config.json"), keep_spaces)
+            if not keep_spaces:
+                self.names = [" ".join(name.split()) for name in self.names]
         if config.labels is not None and not self.names:
             raise SetupError("labels: there are none; list the class names, or leave the key out")
         self._indexes: dict[str, list[int]] = {}

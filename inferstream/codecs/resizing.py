@@ -6,7 +6,6 @@ the two, a short filter makes the three steps together pass each spatial frequen
 """
 
 from functools import lru_cache
-from math import ceil
 
 import cv2
 import numpy as np
@@ -23,7 +22,7 @@ _MAX_STEP = 20
 
 
 def resize(picture: Picture, config: ImageConfig, smallest: Pair, largest: Pair, room: Room) -> tuple[Array, Placement]:
-    """Returns the whole canvas, as height x width x 3, and where the picture lies in it."""
+    """Returns what shows of the picture, as height x width x 3, and where it lies on the canvas."""
     pixels = None
     if picture.is_plain_jpeg and not config.exact:
         width, height = picture.stored_size
@@ -35,10 +34,6 @@ def resize(picture: Picture, config: ImageConfig, smallest: Pair, largest: Pair,
             placement = place(image.size, config, smallest, largest)
             pixels = _resize_exactly(image, placement, config.filter)
             del image
-    left, top, right, bottom = placement.covered
-    margins = top, placement.canvas[1] - bottom, left, placement.canvas[0] - right
-    if any(margins):
-        pixels = cv2.copyMakeBorder(pixels, *margins, cv2.BORDER_CONSTANT, value=(config.fill,) * 3)
     return pixels, placement
 
 
@@ -106,7 +101,7 @@ def _correction(filter: str, reduction: int, step: float) -> Array:
     # Scaled decoding averages blocks of pixels. Interpolation blurs by how far between pixels it lands.
     given = np.sinc(frequencies) / np.sinc(frequencies / reduction)
     given *= np.sinc(frequencies) ** 2 if step % 1 else 1 if step % 2 else np.cos(np.pi * frequencies)
-    radius = ceil(step * (1 if filter == "bilinear" else 2))
+    radius = max(round(step * (1 if filter == "bilinear" else 2)), 1)
     effects = (2 * np.cos(2 * np.pi * np.outer(frequencies, range(1, radius + 1))) - 2) * given[:, None]
     # The amplitudes in photographs fall with frequency.
     taps = np.linalg.lstsq(effects / frequencies[:, None], (wanted - given) / frequencies)[0]

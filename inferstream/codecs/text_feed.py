@@ -19,6 +19,8 @@ from inferstream.schemas.model_config import ModelConfig
 from inferstream.schemas.signature import Signature
 from inferstream.schemas.tensor import DTYPES
 
+tokenizers.set_max_threads(1)  # Batches run side by side already.
+
 TOKEN_ROLES = {
     "input_ids": Role("integer", ("tokens",), ("input_ids",)),
     "attention_mask": Role("number", ("tokens",), ("attention_mask", "input_mask"), optional=True),
@@ -78,10 +80,12 @@ def _pooling(settings: dict[str, Any]) -> str | None:
 
 
 class Tokens(Struct, gc=False):
-    ids: list[int]
-    types: list[int] | None
-    """None for a single text."""
-    truncated: bool
+    text: str | list[str]
+    """One text, or a pair."""
+    ids: list[int] = []
+    types: list[int] | None = None
+    """Given for a pair."""
+    truncated: bool = False
 
 
 class TokenFeed(Feed):
@@ -102,8 +106,9 @@ class TokenFeed(Feed):
         self._limit = self.settings.max_tokens or 0
         if self._ranges:
             self._limit = min(self._limit, max(high for _, high in self._ranges))
-        self._encode = self.settings.tokenizer.encode
-        if self._limit <= len(self._encode("")):
+        self._tokenizer = self.settings.tokenizer
+        self._special_tokens = len(self._tokenizer.encode(""))
+        if self._limit <= self._special_tokens:
             raise Misfit(f"max_tokens: {self._limit} leaves no room beside the special tokens")
         self._cut, self._cut_later = tokenizers.Truncation(self._limit), tokenizers.Truncation(self._limit + 1)
         self.extent = self._limit if ids.is_fixed else min(self._limit, _TYPICAL_TOKENS)
@@ -116,15 +121,12 @@ class TokenFeed(Feed):
         if self.settings.modules:  # As sentence-transformers does.
             texts = [text.strip().lower() if self.settings.lower_case else text.strip() for text in texts]
         given = texts[0] if input.text_pair is None else texts
-        encoding = self._encode(given, truncation=self._cut_later)
-        if truncated := len(encoding) > self._limit:
-            encoding = self._encode(given, truncation=self._cut)
-        if not len(encoding):
+        if not self._special_tokens and not len(self._tokenizer.encode(given, truncation=self._cut)):
             raise ValueError("input: the text is empty")
-        return Sample({}, Tokens(encoding.ids, None if input.text_pair is None else encoding.type_ids, truncated))
+        return Sample({}, Tokens(given))
 
     def group(self, samples: list[Sample], rows: int) -> Iterator[list[int]]:
-        lengths = [len(sample.context[0].ids) for sample in samples]
+        lengths = self._tokenize([sample.context[0] for sample in samples])
         if self._ranges:
             lengths = list(map(self._padded, lengths))
         allowance = _CALL_TOKENS if "attention_mask" in self._inputs else 0
@@ -158,6 +160,15 @@ class TokenFeed(Feed):
                 if text.types:
                     inputs["token_type_ids"][row, : len(text.types)] = text.types
         return {self._inputs[role].name: tensor for role, tensor in inputs.items()}
+
+    def _tokenize(self, texts: list[Tokens]) -> list[int]:
+        """Fills in all texts with one call, since each call hands over the GIL. Returns their lengths."""
+        encodings = self._tokenizer.encode_batch([text.text for text in texts], truncation=self._cut_later)
+        for text, encoding in zip(texts, encodings, strict=True):
+            if len(encoding) > self._limit:
+                text.truncated, encoding = True, self._tokenizer.encode(text.text, truncation=self._cut)
+            text.ids, text.types = encoding.ids, None if isinstance(text.text, str) else encoding.type_ids
+        return [len(text.ids) for text in texts]
 
     def _padded(self, length: int) -> int:
         """The shortest length that the engine takes for a text of `length` tokens."""

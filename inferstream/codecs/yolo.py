@@ -28,6 +28,10 @@ from inferstream.schemas.tensor import Array
 
 _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
 _MAX_CANDIDATES = 10_000  # Suppression takes quadratic time.
+_WHICH = (
+    'head: the output does not tell which YOLO this is; set "yolov5" for [candidates, 5 + classes], '
+    '"yolov8" for [4 + classes, candidates] or "yolo_end_to_end" for [objects, 6]'
+)
 
 
 class YoloDetector(Detector):
@@ -41,6 +45,8 @@ class YoloDetector(Detector):
         if len(others) == 1 and len(others[0].dims) == 3:
             raise Misfit('task: the model has mask prototypes; set "instance_segmentation"')
         self._head = _recognise(dims, self.feed.largest) if config.head == "yolo" else config.head
+        if not self._head:
+            raise Misfit(_WHICH)
         values = dims[0 if self._head == "yolov8" else 1]
         self._first_class = 4 if self._head == "yolov8" else 5
         self._first_extra = 6 if self._head == "yolo_end_to_end" else self._class_end(values)
@@ -77,7 +83,10 @@ class YoloDetector(Detector):
         return table
 
     def candidates(self, outputs: Tensors, placement: Placement, params: ObjectParams) -> Found:
-        table = self.table(outputs)
+        table, spec = self.table(outputs), self.outputs["predictions"]
+        is_guessed = self.config.head == "yolo" and not spec.is_fixed
+        if is_guessed and _recognise(outputs[spec.name].shape, placement.canvas) != self._head:
+            raise ValueError(_WHICH)
         if self._head == "yolo_end_to_end":
             rows = self.likely(table[:, 4], params)
             return self.wanted(Found(table[rows, :4], table[rows, 4], table[rows, 5].astype(np.intp), rows), params)
@@ -141,7 +150,7 @@ class YoloSegmenter(YoloDetector):
         return Instances(objects, placement.image)
 
 
-def _recognise(dims: Shape, canvas: Pair) -> str:
+def _recognise(dims: Shape, canvas: Pair) -> str | None:
     """Tells the layouts apart by the number of candidates: v8 has one for each cell of its grids, and v5 three."""
     cells = [sum(ceil(canvas[0] / stride) * ceil(canvas[1] / stride) for stride in strides) for strides in _STRIDES]
     if dims[1] in cells or dims[1] == -1 != dims[0]:
@@ -150,10 +159,7 @@ def _recognise(dims: Shape, canvas: Pair) -> str:
         return "yolov5"
     if 0 < dims[0] <= 1000 and dims[0] not in cells:
         return "yolo_end_to_end"
-    raise Misfit(
-        'head: the output does not tell which YOLO this is; set "yolov5" for [candidates, 5 + classes], '
-        '"yolov8" for [4 + classes, candidates] or "yolo_end_to_end" for [objects, 6]'
-    )
+    return None
 
 
 def _suppress(corners: Array, classes: Array, iou: float) -> Array:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from inferstream.schemas.signature import Bounds
-from inferstream.schemas.units import Duration, Location
+from inferstream.schemas.units import Duration, Location, Size
 
 Pixels = Annotated[int, Meta(ge=1, le=16384)]
 Level = Annotated[int, Meta(ge=0, le=255)]
@@ -73,6 +73,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     """How many batches may be under way at once for each Triton server. By default the task decides."""
     timeout: Duration = Duration(600)
     """How long one call to Triton may take before it is given up and tried again."""
+    cache: Size | None = None
+    """Memory for remembering results, such as "64MiB", on top of `limits.memory`. Off by default."""
     codec: Location | None = None
     """A codec of your own in place of `task`: `module:Class`, `./file.py:Class` or the name of an entry point."""
     options: dict[str, Any] = {}

@@ -66,6 +66,32 @@ YOLO_SEGMENTER = (
     """,
 )
 
+
+def engine(side, outputs, *statements):
+    """A bare engine whose outputs are zero but for what `statements` set."""
+    zeros = [
+        f'{name} = np.zeros((len(inputs["images"]), *{dims}), "{datatype.replace("FP", "float").lower()}")'
+        for name, (datatype, dims) in outputs.items()
+    ]
+    result = f"return dict({', '.join(f'{name}={name}' for name in outputs)})"
+    return {"images": ("FP16", [3, side, side])}, outputs, "\n".join([*zeros, *statements, result])
+
+
+# Each finds the same box, in class 2 where there are classes.
+YOLO_V5 = engine(640, {"output0": ("FP16", [25200, 85])}, "output0[:, 9, [0, 1, 2, 3, 4, 7]] = 20, 200, 20, 40, 1, 0.5")
+YOLO_POSE = engine(640, {"output0": ("FP32", [56, 8400])}, "output0[:, :8, 9] = 20, 200, 20, 40, 0.5, 12, 190, 1")
+EFFICIENT_NMS = engine(
+    640,
+    {
+        "num_dets": ("INT32", [1]),
+        "det_boxes": ("FP32", [100, 4]),
+        "det_scores": ("FP32", [100]),
+        "det_classes": ("INT32", [100]),
+    },
+    "num_dets[:], det_boxes[:], det_scores[:], det_classes[:] = 1, [10, 180, 30, 220], 0.5, 2",
+)
+SEGFORMER = engine(512, {"logits": ("FP32", [150, 128, 128])}, "logits[:, 2, :64] = logits[:, 9, 64:] = 1")
+
 # These answer with what they were given.
 ECHO = """
 import json

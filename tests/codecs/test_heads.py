@@ -75,6 +75,16 @@ def test_yolo_layouts_are_recognised_and_parameters_stay_with_their_request(layo
     assert (unknown.code, "'cow'" in unknown.message) == ("invalid_input", True)
 
 
+def test_a_layout_guessed_from_a_variable_shape_is_confirmed_by_the_response():
+    def answer(dims, output):
+        codec = codec_for(f"x UINT8 3 64 64 -> y FP32 {dims}", task="detection", head="yolo")
+        return run(codec, lambda x: output[None], blank(64, 64))[0]
+
+    row = [1, 1, 9, 9, 0.9, 0]
+    assert box(answer("7 -1", yolo_output("yolov8", row))["objects"][0]) == [1, 1, 8, 8]
+    assert "which YOLO" in answer("50 -1", yolo_output("yolo_end_to_end", row)).message
+
+
 @pytest.mark.parametrize("iou", [0, 0.2, 0.6, 1])
 def test_suppression_is_greedy_within_each_class(iou):
     random = np.random.default_rng(1)

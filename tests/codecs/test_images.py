@@ -206,6 +206,18 @@ def test_letterbox_pads_evenly_or_at_the_end():
     )
 
 
+@pytest.mark.parametrize("datatype", ["FP16", "FP32"])
+@pytest.mark.parametrize("dims", ["3 48 64", "48 64 3", "1 48 64", "48 64 1"])
+@pytest.mark.parametrize("size", [(1, 48), (30, 48), (64, 1), (64, 20)])
+def test_padding_is_normalised_like_the_picture(datatype, dims, size):
+    table = {"resize": "letterbox", "mean": [0.5] * 3, "std": [0.5] * 3}
+    codec = codec_for(f"x {datatype} {dims} -> y FP32 2", task="classification", image=table)
+    expected = np.asarray(ImageOps.pad(Image.new("L", size, 200), (64, 48), color=114, centering=(0.499, 0.499)))
+    tensor = fed(codec, {"image": saved(Image.new("L", size, 200))})
+    for plane in tensor.transpose(2, 0, 1) if dims.startswith("48") else tensor:
+        np.testing.assert_allclose(plane, expected / 127.5 - 1, atol=1e-3)
+
+
 def test_fit_keeps_proportions_within_the_engines_profile():
     model = signature("x FP32 3 32 -1 -> y FP32 2", profiles=({"x": Bounds((3, 32, 40), (3, 32, 200))},))
     codec = codec_for(model, task="classification", image={"resize": "fit"})

@@ -37,6 +37,11 @@ def service(triton, deploy_for_module, tmp_path_factory):
         head="yolo",
         image={"resize": "letterbox"},
     )
+    letterbox = {"resize": "letterbox"}
+    add("yolov5", signatures.YOLO_V5, task="detection", head="yolo", image=letterbox)
+    add("pose", signatures.YOLO_POSE, task="keypoint", head="yolo", image=letterbox)
+    add("nms", signatures.EFFICIENT_NMS, task="detection", head="efficient_nms", image=letterbox)
+    add("segformer", signatures.SEGFORMER, task="semantic_segmentation", head="logits", image=letterbox)
     add("gpt2", signatures.FASTER_TRANSFORMER, {"max_batch": 1}, task="text_generation")
     add("trtllm", signatures.TENSORRT_LLM, {"max_batch": 128}, task="text_generation", params={"output_len": 20})
     add("vllm", signatures.VLLM, unbatched | {"config": signatures.DECOUPLED}, task="text_generation")
@@ -120,6 +125,18 @@ def test_a_yolo_mask_lies_where_the_object_is_in_the_upright_photograph(service)
         assert box(found) == pytest.approx([100, 700, 400, 700], abs=6)
         drawn = np.asarray(picture)[top : top + height, left : left + width] > 0
         assert (read_rle(found["rle"], width, height) == drawn).mean() > 0.98
+
+
+def test_bare_engines_answer_in_the_originals_pixels(service):
+    found = {"score": 0.5, "bounding_box": {"left": 5, "top": 10, "width": 10, "height": 20}}
+    for model in ("yolov5", "nms"):
+        answers = ask(service, model, *[blank(320, 160)] * 5)
+        assert [answer["objects"] for answer in answers] == [[{"category": "2"} | found]] * 5
+    (pose,) = ask(service, "pose", blank(320, 160))[0]["objects"]
+    points = pose.pop("keypoints")
+    assert (pose, len(points), points[0]) == (found, 17, {"x": 6, "y": 15, "v": 1})
+    (scene,) = ask(service, "segformer", blank(2, 4))
+    assert scene["stuffs"] == [{"rle": "0,2,2,2,2", "category": "2"}, {"rle": "2,2,2,2", "category": "9"}]
 
 
 def test_texts_of_many_lengths_get_their_own_vectors(service):

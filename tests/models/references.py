@@ -69,10 +69,14 @@ def tokens(encoded):
 
 
 def resnet(folder, photographs):
-    from transformers import pipeline
+    from transformers import ViTImageProcessorPil, pipeline
 
     classify = pipeline("image-classification", "microsoft/resnet-50")
-    return {name: classify(str(path), top_k=5) for name, path in photographs.items()}
+    answers = {"resnet": {name: classify(str(path), top_k=2) for name, path in photographs.items()}}
+    # ViT's processor stretches, with Pillow's bilinear filter.
+    own = classify.image_processor
+    classify.image_processor = ViTImageProcessorPil(image_mean=own.image_mean, image_std=own.image_std)
+    return answers | {"stretch": {name: classify(str(path), top_k=2) for name, path in photographs.items()}}
 
 
 def detr(folder, photographs):

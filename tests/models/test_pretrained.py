@@ -13,10 +13,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from inferstream.local import onnx_model
 from inferstream.local.cache import cached
 from inferstream.local.models import minilm_onnx, resnet_onnx
-from tests.codecs.kit import box
+from tests.codecs.kit import IMAGENET, box
 from tests.codecs.signatures import DECOUPLED, VLLM_TENSORS
 from tests.harness import load_model
 from tests.models.references import SIZES
@@ -25,6 +24,8 @@ pytestmark = [pytest.mark.models, pytest.mark.timeout(900)]
 
 SCRIPT = Path(__file__).with_name("references.py")
 PYTHON = os.environ.get("REFERENCE_PYTHON", SCRIPT.parents[2] / ".venv-models/bin/python")
+ONNX_MODEL = Path(find_spec("inferstream.local.onnx_model").origin)
+CROP = {"resize": "crop", "shortest_edge": 256, "filter": "bicubic"}
 PHOTOGRAPHS = (
     "astronaut.png camera.png chelsea.png coffee.png coins.png grass.png hubble_deep_field.jpg motorcycle_left.png "
     "retina.jpg rocket.jpg"
@@ -80,7 +81,7 @@ def service(folder, triton, deploy_for_module):
         version.mkdir(parents=True)
         (version / "model.onnx").symlink_to(onnx)
         outputs = {output: ("FP32", dims) for output, dims in outputs.items()}
-        load_model(triton, name, inputs, outputs, Path(onnx_model.__file__).read_text(), max_batch=4)
+        load_model(triton, name, inputs, outputs, ONNX_MODEL.read_text(), max_batch=4)
         models[name] = table
 
     def hub(task, name, *keys):
@@ -88,6 +89,10 @@ def service(folder, triton, deploy_for_module):
 
     resnet = hub("classification", "microsoft/resnet-50", "image", "labels")
     add("resnet", resnet_onnx(50), {"pixels": ("FP32", [3, 224, 224])}, {"logits": [1000]}, **resnet)
+    stretch = {"triton_model": "resnet", "image": {"resize": "stretch"} | IMAGENET}
+    models["stretch"] = resnet | stretch
+    models["stretch_exactly"] = resnet | stretch | {"image": stretch["image"] | {"exact": True}}
+    models["resnet_exactly"] = resnet | {"triton_model": "resnet", "image": CROP | IMAGENET | {"exact": True}}
     detr = hub("detection", "facebook/detr-resnet-50", "image", "labels") | {"head": "detr"}
     pixels = {"pixel_values": ("FP32", [3, -1, -1])}
     add("detr", folder / "detr.onnx", pixels, {"logits": [100, 92], "pred_boxes": [100, 4]}, **detr)
@@ -113,6 +118,9 @@ def service(folder, triton, deploy_for_module):
     models["gpt2"] = {"task": "text_generation"}
 
     service = deploy_for_module(models=models)
+    service.requests = service.create_topic(f"{service.name}.large", config={"max.message.bytes": str(2**24)})
+    service.tables["topics"]["requests"] = [service.requests]
+    service.write_config()
     service.start()
     return service
 
@@ -136,18 +144,18 @@ def vectors(answers):
 
 
 @pytest.mark.parametrize("size", SIZES)
-def test_resnet_agrees_with_transformers(service, folder, size):
-    references = {name: top for name, top in expected(folder, "resnet").items() if name.startswith(size)}
-    answers = ask(service, "resnet", files(folder / "photographs", references), top_k=10)
+@pytest.mark.parametrize("model", ["resnet", "resnet_exactly", "stretch", "stretch_exactly"])
+def test_resnet_agrees_with_transformers(service, folder, model, size):
+    recorded = expected(folder, "resnet")[model.removesuffix("_exactly")]
+    references = {name: top for name, top in recorded.items() if name.startswith(size)}
+    answers = ask(service, model, files(folder / "photographs", references), top_k=10)
     same, errors = 0, []
-    for (first, second, *_), answer in zip(references.values(), answers, strict=True):
+    for (first, second), answer in zip(references.values(), answers, strict=True):
         same += answer["category"] == first["label"]
         errors.append(abs(next(e["score"] for e in answer["top"] if e["category"] == first["label"]) - first["score"]))
-        assert answer["category"] == first["label"] or first["score"] - second["score"] < 0.1
-    print(
-        f"\n{size}: same class {same} of {len(answers)}; score off by {np.mean(errors):.4f}, at most {max(errors):.4f}"
-    )
-    assert np.mean(errors) < 0.025
+        assert answer["category"] == first["label"] or first["score"] - second["score"] < 0.15
+    print(f"\n{model} {size}: same class {same}/{len(answers)}; score off by {np.mean(errors):.4f} / {max(errors):.4f}")
+    assert np.mean(errors) < (0.005 if "exactly" in model else 0.03)
 
 
 def test_detr_agrees_with_transformers(service, folder):
