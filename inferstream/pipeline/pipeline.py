@@ -11,8 +11,10 @@ from operator import attrgetter
 
 from inferstream.codecs import check_config
 from inferstream.errors import SetupError
+from inferstream.pipeline.allowance import Allowance
 from inferstream.pipeline.batcher import size_of
 from inferstream.pipeline.budget import Budget
+from inferstream.pipeline.cache import ResultCache
 from inferstream.pipeline.fetch import Fetcher
 from inferstream.pipeline.lane import Lane, outcome_size_of
 from inferstream.pipeline.replica import Replica
@@ -41,14 +43,17 @@ class Pipeline:
         self._lock = threading.Condition()
         self._closed = threading.Event()
         self._threads = ThreadPoolExecutor(_THREADS, "lane")
-        self._fetcher = Fetcher(config, self._resume)
+        self._allowance = Allowance(self.budget, self._lock)
+        self._fetcher = Fetcher(config, self._allowance, self._resume, on_crash)
+        self.store = self._fetcher.store
+        caches = {name: ResultCache(name, model.cache) for name, model in config.models.items() if model.cache}
         shared_bytes = self.budget.work.size // len(config.triton.url)
         self._endpoints = [Endpoint(url, config.triton, shared_bytes) for url in config.triton.url]
         self.lanes = {
             name: Lane(
                 name,
                 model,
-                [Replica(name, model, endpoint, config.limits) for endpoint in self._endpoints],
+                [Replica(name, model, endpoint, config.limits, caches.get(name)) for endpoint in self._endpoints],
                 budget=self.budget,
                 lock=self._lock,
                 spawn=self._spawn,
@@ -94,6 +99,7 @@ class Pipeline:
     def release(self, jobs: list[Job]) -> None:
         """Gives back the memory of jobs that their sink is done with."""
         with self._lock:
+            self._allowance.release(jobs)
             for model, run in groupby(jobs, attrgetter("model")):
                 group = list(run)
                 self.budget.requests.add(model, -sum(map(size_of, group)))
@@ -107,6 +113,7 @@ class Pipeline:
         with self._lock:
             for lane in self.lanes.values():
                 self.release(lane.waiting.remove(condition))
+        self._fetcher.withdraw(condition, self.release)
 
     def has_room(self, model: str, *, ample: bool = False, wait: float = 0) -> bool:
         """Whether `model` may be given more, or with `ample` a good deal more, after at most `wait` seconds."""
@@ -147,6 +154,7 @@ class Pipeline:
     def _settle(self, jobs: list[Job]) -> None:
         if needy := [job for job in jobs if job.outcome is None]:
             jobs = [job for job in jobs if job.outcome is not None]
+        self._allowance.drop_content(jobs)
         for sink, group in groupby(jobs, attrgetter("sink")):
             sink.finished(list(group))
         for job in needy:

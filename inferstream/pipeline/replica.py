@@ -7,10 +7,12 @@ from contextlib import suppress
 from operator import attrgetter
 
 from msgspec.structs import replace
+from tritonclient.grpc import service_pb2
 
 from inferstream.codecs import Codec, make_codec
 from inferstream.errors import SetupError
 from inferstream.pipeline.blame import Judge
+from inferstream.pipeline.cache import ResultCache
 from inferstream.pipeline.runner import Runner
 from inferstream.schemas.config import Limits
 from inferstream.schemas.job import Job
@@ -26,12 +28,14 @@ _TRUSTED_TO_REJECT_SECONDS = 0.1
 
 
 class Replica:
-    def __init__(self, name: str, config: ModelConfig, endpoint: Endpoint, limits: Limits) -> None:
+    def __init__(
+        self, name: str, config: ModelConfig, endpoint: Endpoint, limits: Limits, cache: ResultCache | None = None
+    ) -> None:
         self.name, self.endpoint = name, endpoint
         self.problem: str | None = "not yet reached"
         """Why it cannot be called, or None if it can."""
         self.busy = 0
-        self._config, self._limits = config, limits
+        self._config, self._limits, self._cache = config, limits, cache
         self._triton_name = config.triton_model or name
         self._default_version = "" if config.version is None else str(config.version)
         self._judges: dict[str, Judge] = {}
@@ -48,6 +52,26 @@ class Replica:
             version = f"version {self._default_version} of " if self._default_version else ""
             raise Unavailable(f"Triton has not loaded {version}{self._triton_name!r}")
         self._judge(self._default_version, 0)
+        if self._config.sha256:
+            self.identify()
+
+    def identify(self) -> tuple[str, str | None]:
+        """The version that answers by default, and the hash that its build left in the configuration Triton has loaded.
+
+        Raises `TritonError`, or `SetupError` if that hash is not the table's.
+        """
+        name, version, claimed = self._triton_name, self._default_version, self._config.sha256
+        if not version:
+            loaded = self.endpoint.rpc("ModelMetadata", service_pb2.ModelMetadataRequest(name=name)).versions
+            version = max(loaded, key=int)
+        config = self.endpoint.rpc("ModelConfig", service_pb2.ModelConfigRequest(name=name, version=version)).config
+        recorded = config.parameters[f"inferstream.sha256.{version}"].string_value or None
+        if claimed and recorded not in (None, claimed):
+            raise SetupError(
+                f"models.{self.name}.sha256: version {version} of {name!r} in Triton has other weights, {recorded}; "
+                "correct the hash or the version"
+            )
+        return version, recorded
 
     def is_ready(self) -> bool:
         with suppress(TritonError):
@@ -62,7 +86,10 @@ class Replica:
         """Gives each job an outcome, unless it waits for content. Raises `TritonError` if some must be tried again."""
         for version, group in self._by_version(jobs).items():
             try:
-                self._serve(version, group)
+                if self._config.sha256 and any(map(_is_by_hash, set(map(attrgetter("request.model"), group)))):
+                    self._serve_pinned(version, group)
+                else:
+                    self._serve(version, group)
             except Rejected as rejection:
                 for job in group:
                     job.outcome = rejection.failure
@@ -76,9 +103,28 @@ class Replica:
             groups[version or self._default_version].append(job)
         return groups
 
+    def _serve_pinned(self, version: str, jobs: list[Job]) -> None:
+        """Weights can be replaced at any moment, so the answers stand only if they were right before and after."""
+        self._confirm_weights(jobs)
+        try:
+            self._serve(version, jobs)
+        finally:
+            self._confirm_weights(jobs)
+
+    def _confirm_weights(self, jobs: list[Job]) -> None:
+        try:
+            self.identify()
+        except (SetupError, TritonError) as error:
+            for job in jobs:
+                job.outcome = None
+            raise Unavailable(str(error)) from None
+
     def _serve(self, version: str, jobs: list[Job]) -> None:
         judge = self._find(version, _TRUSTED_SECONDS)
-        judge.serve(jobs)
+        if self._cache:
+            self._cache.serve(judge.runner, jobs, judge.serve)
+        else:
+            judge.serve(jobs)
         rejected = [job for job in jobs if type(job.outcome) is Failure and job.outcome.code == "invalid_input"]
         if not rejected:
             return None
@@ -128,3 +174,7 @@ class Replica:
             target = Target(self._triton_name, version, signature, outputs, codec.class_counts, self._config.timeout)
             judge = self._judges[version] = Judge(Runner(self.name, self.endpoint, target, codec))
             return judge
+
+
+def _is_by_hash(model: str | None) -> bool:
+    return model is not None and model.startswith("sha256:")

@@ -59,7 +59,7 @@ class Store:
 
     def __init__(self, url: str | Path, endpoint: str | None = None) -> None:
         """`url` is a folder or `s3://bucket/prefix`. `endpoint` is the address of an S3 server that is not Amazon's."""
-        import fsspec
+        import fsspec  # type: ignore[import-untyped]
 
         self.url = str(url)
         scheme = self.url.partition("://")[0] if "://" in self.url else "file"
@@ -69,7 +69,7 @@ class Store:
         s3_options = {
             "endpoint_url": endpoint,
             "use_listings_cache": False,  # Others write to it.
-            "config_kwargs": {"retries": {"total_max_attempts": 1}},  # s3fs has retries of its own.
+            "config_kwargs": {"max_pool_connections": 64, "retries": {"total_max_attempts": 1}},  # s3fs retries too.
         }
         try:
             self._files, root = fsspec.url_to_fs(self.url, **({} if self._is_folder else s3_options))

@@ -1,9 +1,215 @@
-"""Inference over HTTP."""
+"""Inference over HTTP, through the same lanes as Kafka's requests."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from itertools import count
+from typing import Any, TypeVar
 
 from aiohttp import web
+from msgspec.structs import replace
 
+from inferstream import metrics
+from inferstream.errors import SetupError
+from inferstream.formats.cortex import CortexFormat
+from inferstream.formats.native import NativeFormat
+from inferstream.schemas.encoding import ENCODE
+from inferstream.schemas.job import JOB_OVERHEAD, Job
+from inferstream.schemas.messages import ABSENT, Failure, Rejected, Request
+from inferstream.schemas.signature import Signature
+from inferstream.store import Damaged, Missing, Store, StoreError
+from inferstream.store.threads import DaemonThreads
 from inferstream.streams.worker import Worker
+from inferstream.triton.errors import TritonError
+from inferstream.web.calls import OVERLOADED, Calls, Overloaded, unavailable
+from inferstream.web.guard import Guard
+
+T = TypeVar("T")
+Handler = Callable[[web.Request], Awaitable[web.Response]]
+
+_STATUS = {
+    "malformed_request": 400,
+    "reply_topic_refused": 400,
+    "unknown_model": 404,
+    "not_found": 404,
+    "too_large": 413,
+    "invalid_input": 422,
+    "inference_failed": 500,
+    "invalid_output": 502,
+    "model_unavailable": 503,
+    "deadline_exceeded": 504,
+}
+_HEADERS = {"Content-Type": "application/msgpack"}, {"Content-Type": "application/json"}
+_ADVICE = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+_TRACE_HEADERS = ("traceparent", "tracestate")
+_CALL_OVERHEAD = 8000
+"""The bytes that aiohttp holds for a connection and its request."""
+_THREADS = 8
 
 
 def add_routes(application: web.Application, worker: Worker) -> None:
-    """Adds the routes under /v1 if `web.infer` asks for them."""
+    """Adds the routes under /v1 if `web.infer` asks for them. Raises `SetupError` if they would be open to all."""
+    if not worker.config.web.infer:
+        return
+    guard, api = Guard(worker.config.web), _Api(worker)
+
+    def guarded(handler: Handler) -> Handler:
+        async def handle(request: web.Request) -> web.Response:
+            if refusal := guard.refusal(request):
+                return _error(Failure("malformed_request", refusal[1]), refusal[0])
+            try:
+                return await handler(request)
+            except Rejected as rejection:
+                return _error(rejection.failure, _status(rejection.failure))
+
+        return handle
+
+    application.add_routes(
+        [
+            web.post("/v1/infer", guarded(api.infer)),
+            web.post("/v1/cortex", guarded(api.cortex)),
+            web.get("/v1/models/{model:.+}", guarded(api.verify_model)),
+            web.get("/v1/content/{ref:.+}", guarded(api.verify_content)),
+            web.post("/v1/content", guarded(api.put_content)),
+        ]
+    )
+    application.on_shutdown.append(api.calls.stop)
+
+
+class _Api:
+    def __init__(self, worker: Worker) -> None:
+        self._config, self._pipeline = worker.config, worker.pipeline
+        self.calls = Calls(worker.config, worker.pipeline)
+        self._native, self._cortex = NativeFormat(worker.config), CortexFormat(worker.config)
+        self._numbers = count(1)
+        self._answered: list[Job] = []
+        self._triton_threads, self._store_threads = DaemonThreads(_THREADS, "web"), DaemonThreads(_THREADS, "web")
+        self._uploading = 0
+
+    async def infer(self, request: web.Request) -> web.Response:
+        job = self._blank_job(request)
+        try:
+            body = await self.calls.body(request)
+            job.size += len(body)
+            self._native.parse(job, body)
+            if job.request.reply_to is not None:
+                raise Rejected("reply_topic_refused", "over HTTP the reply is the response; leave out `reply_to`")
+            await self.calls.run(job, request)
+            if type(job.outcome) is not Failure:
+                result = self._encode(self._native.result, job)[1]
+                self._count(job)
+                return web.Response(body=result, headers=_HEADERS[job.is_json])
+        except Rejected as rejection:
+            job = replace(job, outcome=rejection.failure)  # The pipeline may still have the original.
+        self._count(job)
+        return _respond(next(self._native.error(job))[1], _status(job.outcome), job.is_json)
+
+    async def cortex(self, request: web.Request) -> web.Response:
+        """The status is 200 whatever the outcome: its clients read no other response."""
+        job = self._blank_job(request)
+        job.is_json = False
+        try:
+            job.request.model, content = self._cortex.read(await self.calls.body(request))
+            self._native.resolve(job)
+            job.request.input = self._cortex.input(job.model, content, partial(self._signature, job.model))
+            job.size += 2 * len(content)
+            await self.calls.run(job, request)
+            result = self._encode(self._cortex.result, job.model, job.outcome)
+        except Rejected as rejection:
+            job = replace(job, outcome=rejection.failure)
+            result = self._cortex.result(job.model, job.outcome)
+        self._count(job)
+        return _respond(result)
+
+    async def verify_model(self, request: web.Request) -> web.Response:
+        job = Job(Request(ABSENT, request.match_info["model"]), True, 0, "")
+        self._native.resolve(job)
+        table, lane = self._config.models[job.model], self._pipeline.lanes[job.model]
+        problem = lane.problem
+        for replica in [replica for replica in lane.replicas if not replica.problem]:
+            try:
+                version, recorded = await self._in_thread(self._triton_threads, replica.identify)
+            except (TritonError, SetupError) as error:
+                problem = str(error)
+                continue
+            digest = recorded or table.sha256
+            facts = {"model": job.model, "version": version, "task": table.task}
+            return _json(facts | {"sha256": digest and f"sha256:{digest}", "confirmed": bool(recorded)})
+        raise unavailable(job.model, problem or "it has just gone down")
+
+    async def verify_content(self, request: web.Request) -> web.Response:
+        ref = request.match_info["ref"]
+        return _json({"ref": ref.lower(), "size": await self._use_store(Store.verify, ref)})
+
+    async def put_content(self, request: web.Request) -> web.Response:
+        content = await self.calls.body(request)
+        if self._uploading > self._pipeline.budget.requests.size // 4:
+            raise Overloaded
+        self._uploading += len(content)
+        try:
+            return _json({"ref": await self._use_store(Store.put, content), "size": len(content)})
+        finally:
+            self._uploading -= len(content)
+
+    async def _use_store(self, method: Callable[[Store, Any], T], argument: Any) -> T:
+        if not (store := self._pipeline.store):
+            raise Rejected("not_found", "the worker has no `store.url`")
+        try:
+            return await self._in_thread(self._store_threads, partial(method, store, argument))
+        except ValueError as error:
+            raise Rejected("malformed_request", str(error)) from None
+        except (Missing, Damaged) as error:
+            raise Rejected("not_found", str(error), retryable=True) from None
+        except StoreError:
+            raise Rejected("model_unavailable", "the worker cannot use its store", retryable=True) from None
+
+    async def _in_thread(self, threads: DaemonThreads, call: Callable[[], T]) -> T:
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(threads.submit(call)), self._config.web.wait)
+        except TimeoutError:
+            raise Rejected("model_unavailable", f"no answer within {self._config.web.wait}", retryable=True) from None
+
+    def _signature(self, model: str) -> Signature:
+        lane = self._pipeline.lanes[model]
+        if not (replica := next((replica for replica in lane.replicas if not replica.problem), None)):
+            raise unavailable(model, lane.problem or "it has just gone down")
+        return replica.codec.model
+
+    def _blank_job(self, request: web.Request) -> Job:
+        job = Job(Request(ABSENT, id=f"http:{next(self._numbers)}"), True, JOB_OVERHEAD + _CALL_OVERHEAD, "")
+        if _TRACE_HEADERS[0] in (headers := request.headers):
+            job.headers = [(name, headers[name].encode(errors="replace")) for name in _TRACE_HEADERS if name in headers]
+        return job
+
+    @staticmethod
+    def _encode(write: Callable[..., T], *arguments: Any) -> T:
+        try:
+            return write(*arguments)
+        except (TypeError, ValueError, KeyError, OverflowError, RecursionError) as error:
+            raise Rejected("invalid_output", f"the output cannot be encoded: {error}") from None
+
+    def _count(self, job: Job) -> None:
+        """Metrics are updated once for all the calls that end in one turn of the event loop."""
+        if not self._answered:
+            asyncio.get_running_loop().call_soon(self._report)
+        self._answered.append(job)
+
+    def _report(self) -> None:
+        jobs, self._answered = self._answered, []
+        metrics.answered(jobs, [job for job in jobs if type(job.outcome) is Failure])
+
+
+def _status(failure: Failure) -> int:
+    return 429 if failure is OVERLOADED else _STATUS[failure.code]
+
+
+def _respond(body: bytes | None, status: int = 200, is_json: bool = True) -> web.Response:
+    return web.Response(body=body, status=status, headers=_HEADERS[is_json] | _ADVICE.get(status, {}))
+
+
+def _json(value: Any, status: int = 200) -> web.Response:
+    return _respond(ENCODE[True](value), status)
+
+
+def _error(failure: Failure, status: int) -> web.Response:
+    return _json({"status": "error", "error": failure}, status)

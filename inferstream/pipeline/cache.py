@@ -1,0 +1,118 @@
+"""Remembers one model's results.
+
+Before each batch Triton is asked which version would answer it, so a result is never given for another. Its count of
+answered calls shows a model that was loaded again under the same number, for it then starts from 0.
+"""
+
+import hashlib
+import pickle
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from cachetools import LRUCache
+from tritonclient.grpc import service_pb2
+
+from inferstream import metrics
+from inferstream.pipeline.runner import Runner
+from inferstream.schemas.job import Job
+from inferstream.schemas.messages import Failure
+from inferstream.triton.endpoint import Endpoint
+from inferstream.triton.errors import TritonError, Unavailable
+
+_ENTRY_OVERHEAD = 500
+"""The bytes that a key and its place in the cache take."""
+
+Place = tuple[Endpoint, str, str]
+"""A server, a model's name there, and a version or "" for the latest."""
+
+
+class ResultCache:
+    """The replicas of a model share it, and any thread may call it."""
+
+    def __init__(self, name: str, size: int) -> None:
+        # A pickle's size is known, and no reply can change it. Only what this process made is ever unpickled.
+        self._results: LRUCache[Any, bytes] = LRUCache(size, lambda result: len(result) + _ENTRY_OVERHEAD)
+        self._hits, self._misses = metrics.CACHE.labels(name, "hit"), metrics.CACHE.labels(name, "miss")
+        self._lock = threading.Lock()
+        self._epoch = 0
+        """It is part of each key, so that a result under way while the cache is emptied is never found."""
+        self._calls: dict[Place, int] = {}
+        """How many calls each is known to have answered."""
+        self._steps: dict[Place, list[Place]] = {}
+
+    def serve(self, runner: Runner, jobs: list[Job], run: Callable[[list[Job]], None]) -> None:
+        """Gives jobs their remembered results, has `run` serve the others, and remembers theirs."""
+        place = (runner.endpoint, runner.target.name, runner.target.version)
+        versions = self._versions(place)
+        state, version = (self._epoch, *versions.values()), versions[place]
+        keys = {job: (state, _digest(job)) for job in jobs if runner.codec.is_repeatable(job)}
+        with self._lock:
+            found = {job: result for job, key in keys.items() if (result := self._results.get(key))}
+        for job, result in found.items():
+            job.version = version
+            job.outcome, job.outcome_size = pickle.loads(result)
+        self._hits.inc(len(found))
+        if len(found) == len(jobs):
+            return
+        run([job for job in jobs if job not in found])
+        missed = [job for job in keys if job not in found and job.outcome is not None]
+        self._misses.inc(len(missed))
+        for job in missed:
+            if type(job.outcome) is not Failure and job.version == version:
+                self._keep(keys[job], job)
+        if any(job.version for job in missed):
+            with self._lock:
+                self._calls |= {used: self._calls[used] or 1 for used in versions}
+
+    def _keep(self, key: Any, job: Job) -> None:
+        # It may be larger than the cache or, from a user's codec, of a type that pickle refuses.
+        with suppress(ValueError, TypeError, AttributeError, RecursionError, pickle.PicklingError):
+            result = pickle.dumps((job.outcome, job.outcome_size), pickle.HIGHEST_PROTOCOL)
+            with self._lock:
+                self._results[key] = result
+
+    def _versions(self, place: Place) -> dict[Place, str]:
+        """The version that would answer now and, for an ensemble, those of its steps."""
+        endpoint, name, version = place
+        before = self._calls.get(place, 0)  # It is read first, since other threads may ask later and hear sooner.
+        loaded = _ask(endpoint, "ModelStatistics", service_pb2.ModelStatisticsRequest(name=name, version=version))
+        latest = max(loaded.model_stats, key=lambda statistics: int(statistics.version), default=None)
+        if latest is None:
+            raise Unavailable(f"Triton has not loaded {name!r}")
+        calls = latest.inference_stats.success.count
+        with self._lock:
+            self._calls[place] = calls if calls < before else max(calls, self._calls.get(place, 0))
+            if calls < before:
+                self._epoch += 1
+                self._results.clear()
+                self._steps.clear()
+        if (steps := self._steps.get(place)) is None:
+            config = _ask(endpoint, "ModelConfig", service_pb2.ModelConfigRequest(name=name, version=version)).config
+            steps = self._steps[place] = [
+                (endpoint, step.model_name, "" if step.model_version < 0 else str(step.model_version))
+                for step in config.ensemble_scheduling.step
+            ]
+        versions = {place: latest.version}
+        for step in steps:
+            versions |= self._versions(step)
+        return versions
+
+
+def _ask(endpoint: Endpoint, method: str, request: Any) -> Any:
+    try:
+        return endpoint.rpc(method, request)
+    except TritonError as error:
+        raise Unavailable(str(error)) from None
+
+
+def _digest(job: Job) -> bytes:
+    """A `ref` stands for its content, but a URL does not: a result is kept under what was fetched from it."""
+    request = job.request
+    fetched = [content for address, content in (job.content or {}).items() if not address.startswith("sha256:")]
+    parts = [request.input, request.params, *filter(None, fetched)]
+    digest = hashlib.sha256(repr((job.is_json, *map(len, parts))).encode())
+    for part in parts:
+        digest.update(part)
+    return digest.digest()

@@ -1,0 +1,124 @@
+"""HTTP calls as a source and a sink of the pipeline."""
+
+import asyncio
+import time
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any
+
+from aiohttp import web
+
+from inferstream.pipeline import Pipeline
+from inferstream.schemas.config import Config
+from inferstream.schemas.job import Job
+from inferstream.schemas.messages import Failure, Rejected
+
+_SWEEP_SECONDS = 0.25
+
+OVERLOADED = Failure("model_unavailable", "the worker has as many requests as its memory holds", retryable=True)
+
+
+class Overloaded(Rejected):
+    def __init__(self) -> None:
+        self.failure = OVERLOADED
+
+
+class Calls:
+    """The calls that arrive in one turn of the event loop are submitted together, and so share a batch."""
+
+    def __init__(self, config: Config, pipeline: Pipeline) -> None:
+        self._pipeline, self._patience, self._largest = pipeline, config.web.wait, config.limits.record
+        self._loop = asyncio.get_running_loop()
+        self._arrived: dict[str, list[Job]] = defaultdict(list)
+        self._open: dict[Job, tuple[asyncio.Future[Any], web.Request]] = {}
+        self._sweeper: asyncio.TimerHandle | None = None
+        self._receiving = 0
+        """The bytes of the bodies that are still coming in."""
+
+    async def body(self, request: web.Request) -> bytes:
+        """Reads a body within the limits of size, time and memory, or raises `Rejected`."""
+        stream, pieces, size = request.content, list[bytes](), 0
+        if stream.is_eof() and stream.total_bytes <= self._largest and "Content-Encoding" not in request.headers:
+            return stream.read_nowait()
+        try:
+            async with asyncio.timeout(self._patience):
+                while max(size, request.content_length or 0) <= self._largest:
+                    if not (piece := await stream.readany()):
+                        return b"".join(pieces)
+                    if self._receiving > max(size, self._pipeline.budget.requests.size // 2):
+                        raise Overloaded
+                    pieces.append(piece)
+                    size += len(piece)
+                    self._receiving += len(piece)
+        except TimeoutError:
+            raise Rejected("malformed_request", f"the body did not arrive within {self._patience}") from None
+        except (web.RequestPayloadError, ConnectionError):
+            raise Rejected("malformed_request", "the body is cut off or wrongly encoded") from None
+        finally:
+            self._receiving -= size
+        raise Rejected("too_large", f"the body is larger than {self._largest}")
+
+    async def run(self, job: Job, request: web.Request) -> None:
+        """Gives `job` its outcome. Raises `Rejected` if it is not taken or not waited for."""
+        lane, has_deadline = self._pipeline.lanes[job.model], job.request.deadline_ms is not None
+        if lane.is_draining:
+            raise _stopping()
+        if not has_deadline:
+            if problem := lane.problem:
+                raise unavailable(job.model, problem)
+            job.request.deadline_ms = (time.time() + self._patience) * 1000
+        if not self._pipeline.has_room(job.model):
+            raise Overloaded
+        if not self._arrived:
+            self._loop.call_soon(self._submit)
+        self._arrived[job.model].append(job)
+        answered = self._loop.create_future()
+        self._open[job] = answered, request
+        await answered
+        if not has_deadline and type(job.outcome) is Failure and job.outcome.code == "deadline_exceeded":
+            raise unavailable(job.model, lane.problem or f"the request waited for over {self._patience} (`web.wait`)")
+
+    def finished(self, jobs: list[Job]) -> None:
+        with suppress(RuntimeError):  # The loop has been closed.
+            self._loop.call_soon_threadsafe(self._finish, jobs)
+
+    def partial(self, job: Job, sequence: int, output: Any) -> None:
+        """A call gets only the final reply."""
+
+    async def stop(self, application: web.Application) -> None:
+        """Answers the calls that the worker did not finish while it drained."""
+        self._abandon(list(self._open), _stopping())
+
+    def _submit(self) -> None:
+        arrived, self._arrived = self._arrived, defaultdict(list)
+        for model, jobs in arrived.items():
+            self._pipeline.submit(model, jobs, self)
+        self._sweeper = self._sweeper or self._loop.call_later(_SWEEP_SECONDS, self._sweep)
+
+    def _finish(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            if (call := self._open.pop(job, None)) and not call[0].done():
+                call[0].set_result(None)
+        self._loop.call_soon(self._pipeline.release, jobs)  # after their handlers have encoded the replies
+
+    def _sweep(self) -> None:
+        """aiohttp does not tell a handler that its caller has gone."""
+        if gone := [job for job, (_, request) in self._open.items() if request.transport is None]:
+            self._abandon(gone, Rejected("deadline_exceeded", "the caller hung up"))
+        self._sweeper = self._loop.call_later(_SWEEP_SECONDS, self._sweep) if self._open else None
+
+    def _abandon(self, jobs: list[Job], reason: Rejected) -> None:
+        self._submit()
+        self._pipeline.withdraw(set(jobs).__contains__)
+        for job in jobs:
+            answered, _ = self._open.pop(job)
+            if not answered.done():
+                answered.set_exception(reason)
+
+
+def _stopping() -> Rejected:
+    return Rejected("model_unavailable", "the worker is stopping", retryable=True)
+
+
+def unavailable(model: str, problem: str) -> Rejected:
+    return Rejected("model_unavailable", f"model {model!r} cannot be called: {problem}", retryable=True)
