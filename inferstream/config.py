@@ -3,10 +3,10 @@
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, NamedTuple, TypeVar, Union, get_args, get_origin
 
 import msgspec
 
@@ -24,28 +24,42 @@ class _Variable(str):
     """The text of an environment variable, whose type only the schema can tell."""
 
 
+class _Surroundings(NamedTuple):
+    folder: Path
+    environment: Mapping[str, str]
+
+    def path(self, text: str) -> Path:
+        return self.folder / os.path.expanduser(text)  # noqa: PTH111 (pathlib raises for a user who is unknown)
+
+
 def load_config(path: str | Path = "inferstream.toml", environment: Mapping[str, str] = os.environ) -> Config:
     """Reads a configuration, in which `INFERSTREAM_KAFKA__GROUP` overrides `group` under `[kafka]`, and so on."""
     path = Path(path)
     try:
         tables = tomllib.loads(path.read_text("utf-8-sig"))
     except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}; name the configuration with --config") from error
-    except ValueError as error:
-        raise SetupError(f"{path} is not TOML in UTF-8: {error}") from error
+        remedy = "name the configuration with --config, or write one with `inferstream init`"
+        raise SetupError(f"cannot read {path}: {error.strerror}; {remedy}") from error
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{path} is not TOML in UTF-8: {error}") from None
     for variable, text in environment.items():
         # Kubernetes sets variables such as INFERSTREAM_PORT for a service of that name; they have no "__".
         if variable.startswith(_PREFIX) and "__" in variable:
             _override(tables, variable.removeprefix(_PREFIX).lower().split("__"), text)
-    return parse(tables, Config, path.absolute().parent)
+    return _parse(tables, Config, _Surroundings(path.absolute().parent, environment), "")
 
 
 def parse(value: Any, schema: type[T], folder: Path, key: str = "") -> T:
     """Converts what TOML gave into `schema`. Unlike `msgspec.convert`, it names the whole key of a mistake."""
+    return _parse(value, schema, _Surroundings(folder, os.environ), key)
+
+
+def _parse(value: Any, schema: type[T], around: _Surroundings, key: str) -> T:
     try:
-        converted: T = _convert(value, schema, folder, key)
+        converted: T = _convert(value, schema, around, key)
     except (ValueError, msgspec.ValidationError) as error:
-        raise SetupError(f"{key or 'configuration'}: {error}") from error
+        hint = " (set by an environment variable)" if isinstance(value, _Variable) else ""
+        raise SetupError(f"{key or 'configuration'}{hint}: {error}") from error
     return converted
 
 
@@ -55,42 +69,48 @@ def _override(table: dict[str, Any], keys: list[str], text: str) -> None:
     if len(keys) == 1:
         table[key] = _Variable(text)
     else:
-        if not isinstance(table.get(key), dict):
+        if not isinstance(table.get(key), dict) or {*table[key], keys[1]} == {"env", "file"}:  # a secret has one
             table[key] = {}
         _override(table[key], keys[1:], text)
 
 
-def _convert(value: Any, schema: Any, folder: Path, key: str) -> Any:
+def _convert(value: Any, schema: Any, around: _Surroundings, key: str) -> Any:
     origin, arguments = get_origin(schema), get_args(schema)
+    if isinstance(value, dict) and _may_be_secret(schema):
+        return _read_secret(value, around)
     if origin in (Union, UnionType):
-        return _convert_union(value, [option for option in arguments if option is not NoneType], folder, key)
+        return _convert_union(value, [option for option in arguments if option is not NoneType], around, key)
     if origin is Annotated and get_origin(arguments[0]) is list:
-        return msgspec.convert(_convert(value, arguments[0], folder, key), schema)
+        return msgspec.convert(_convert(value, arguments[0], around, key), schema)
     if isinstance(value, _Variable):
         value = _read_variable(value, arguments[0] if origin is Annotated else schema)
     if origin is list:
-        return [parse(item, arguments[0], folder, key) for item in (value if isinstance(value, list) else [value])]
+        return [_parse(item, arguments[0], around, key) for item in (value if isinstance(value, list) else [value])]
     if origin is dict:
-        return {name: parse(item, arguments[1], folder, f"{key}.{name}") for name, item in _table(value).items()}
+        items = _dotted(_table(value)) if _may_be_secret(arguments[1]) else _table(value).items()
+        return {name: _parse(item, arguments[1], around, f"{key}.{name}") for name, item in items}
     if isinstance(schema, type) and issubclass(schema, msgspec.Struct):
-        return _convert_table(_table(value), schema, folder, key)
+        return _convert_table(_table(value), schema, around, key)
     if schema in (Size, Duration):
         return schema.parse(value)
     if schema in (Path, Location, Secret):
         text = msgspec.convert(value, str)
         if schema is Secret:
             return Secret(text)
-        path = folder / Path(text).expanduser()
-        return schema(path if schema is Path or text.startswith((".", "~")) or path.exists() else text)
+        path = around.path(text)
+        is_path = schema is Path or text.startswith((".", "~")) or os.path.exists(path)  # noqa: PTH110 (never raises)
+        return schema(path if is_path else text)
     try:
         return msgspec.convert(value, schema)
     except msgspec.ValidationError:
         if choices := [choice for choice in arguments if isinstance(choice, str)]:
+            if alike := [choice for choice in choices if choice.lower() == str(value).lower()]:
+                return alike[0]
             raise ValueError(f"expected one of {', '.join(map(repr, choices))}, not {value!r}") from None
         raise
 
 
-def _convert_union(value: Any, options: list[Any], folder: Path, key: str) -> Any:
+def _convert_union(value: Any, options: list[Any], around: _Surroundings, key: str) -> Any:
     """Takes the first option whose outline, a list, a table or a single value, is that of `value`."""
 
     def outline(option: Any) -> type | None:
@@ -98,18 +118,20 @@ def _convert_union(value: Any, options: list[Any], folder: Path, key: str) -> An
         is_table = origin is dict or (isinstance(origin, type) and issubclass(origin, msgspec.Struct))
         return dict if is_table else list if origin in (list, tuple) else None
 
-    if isinstance(value, _Variable) and value.startswith(("[", "{")):
+    if isinstance(value, _Variable) and value.startswith(("[", "{")) and any(map(outline, options)):
         value = _read_variable(value, Any)
     *others, last = [option for option in options if outline(option) is outline(type(value))] or options[:1]
     for option in others:
         try:
-            return _convert(value, option, folder, key)
+            return _convert(value, option, around, key)
         except (ValueError, SetupError):
             continue
-    return _convert(value, last, folder, key)
+    return _convert(value, last, around, key)
 
 
-def _convert_table(table: dict[str, Any], schema: type[msgspec.Struct], folder: Path, key: str) -> msgspec.Struct:
+def _convert_table(
+    table: dict[str, Any], schema: type[msgspec.Struct], around: _Surroundings, key: str
+) -> msgspec.Struct:
     fields = {field.encode_name: field for field in msgspec.structs.fields(schema)}
     if strangers := [name for name in table if name not in fields]:
         raise ValueError(unknown("key", strangers[0], fields))
@@ -117,7 +139,7 @@ def _convert_table(table: dict[str, Any], schema: type[msgspec.Struct], folder: 
         raise ValueError(f"`{missing[0]}` is required")
     prefix = f"{key}." if key else ""
     return schema(
-        **{fields[name].name: parse(v, fields[name].type, folder, prefix + name) for name, v in table.items()}
+        **{fields[name].name: _parse(v, fields[name].type, around, prefix + name) for name, v in table.items()}
     )
 
 
@@ -125,6 +147,36 @@ def _table(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError("expected a table")
     return value
+
+
+def _may_be_secret(schema: Any) -> bool:
+    return schema is Secret or (get_origin(schema) in (Union, UnionType) and Secret in get_args(schema))
+
+
+def _read_secret(source: dict[str, Any], around: _Surroundings) -> Secret:
+    match list(source.items()):
+        case [("env", str(variable))]:
+            if not around.environment.get(variable):
+                raise ValueError(f"the environment variable {variable} is not set")
+            return Secret(around.environment[variable].rstrip("\r\n"))
+        case [("file", str(name))]:
+            try:
+                text = around.path(name).read_text("utf-8-sig").rstrip("\n")
+            except OSError as error:
+                raise ValueError(f"cannot read {around.path(name)}: {error.strerror}") from None
+            except UnicodeError:
+                raise ValueError(f"{around.path(name)} is not text in UTF-8") from None
+            if not text:
+                raise ValueError(f"{around.path(name)} is empty")
+            return Secret(text)
+    raise ValueError('expected { env = "NAME" }, { file = "PATH" } or the text itself')
+
+
+def _dotted(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """TOML reads an option such as linger.ms, if it is not quoted, as nested tables."""
+    for name, value in table.items():
+        is_nested = isinstance(value, dict) and not value.keys() <= {"env", "file"}
+        yield from _dotted(value, f"{prefix}{name}.") if is_nested else [(prefix + name, value)]
 
 
 def _read_variable(text: str, schema: Any) -> Any:

@@ -1,11 +1,23 @@
-"""What all of the worker's confluent-kafka clients have in common."""
+"""What all of our confluent-kafka clients have in common.
+
+A broker that says no to our credentials, or whose certificate we cannot trust, makes the client's next `poll` or
+`flush` raise `SetupError`. A connection that merely breaks, in whatever state, is an outage, and is tried again.
+"""
 
 import logging
-from typing import Any
+import re
+from concurrent.futures import Future, wait
+from functools import cache, partial
+from typing import Any, TypeVar
 
-from confluent_kafka import KafkaError
+from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
+from confluent_kafka.admin import AdminClient
 
+from inferstream.errors import SetupError
+from inferstream.reach import REFUSING_ALERT, login_refused, untrusted, unwelcome
 from inferstream.schemas.kafka_config import KafkaConfig
+
+T = TypeVar("T")
 
 log = logging.getLogger("inferstream.kafka")
 
@@ -17,9 +29,24 @@ _RECOVERY = {
     "socket.keepalive.enable": True,
 }
 
+# librdkafka gives a refusal the same codes as a connection that broke during a handshake; only its words differ.
+_BROKER = re.compile(r"(?:\w+://)?([^/ ]*)")
+_UNTRUSTED = re.compile("certificate verify failed")
+_REFUSED = re.compile(
+    r"(?:SASL authentication error: |mechanism handshake failed: Broker: )"
+    r"(?!.*(?:Local: |Disconnected|could not be verified))(.*?)[: ]*\(after"
+)
+
 
 def client_options(kafka: KafkaConfig, own: dict[str, Any]) -> dict[str, Any]:
-    return {**_RECOVERY, "logger": log, "log_level": 3, "error_cb": _on_error, **kafka.confluent_options(), **own}
+    """The user's raw options have the last word. Raises `SetupError` if librdkafka would not take them."""
+    options = {**_RECOVERY, "logger": log, "log_level": 3, "error_cb": partial(_on_error, kafka)}
+    options |= kafka.confluent_options() | own | kafka.options
+    if kafka.options:
+        # With these, the trial would connect.
+        left_out = ("bootstrap.", "security.", "sasl.", "ssl.ca.", "ssl.certificate.", "ssl.key.")
+        _try_out(*(o for o in options.items() if isinstance(o[1], str | int | float) and not o[0].startswith(left_out)))
+    return options
 
 
 def consumer_options(kafka: KafkaConfig, own: dict[str, Any]) -> dict[str, Any]:
@@ -32,6 +59,31 @@ def consumer_options(kafka: KafkaConfig, own: dict[str, Any]) -> dict[str, Any]:
     return client_options(kafka, options | own)
 
 
-def _on_error(error: KafkaError) -> None:
+def result_of(admin: AdminClient, future: Future[T]) -> T:
+    """Waits for the answer to a call of `admin`, which tells of a refusal only while it is polled."""
+    while not wait([future], 0.1).done:
+        admin.poll(0)
+    admin.poll(0)
+    return future.result()
+
+
+@cache
+def _try_out(*settings: tuple[str, Any]) -> None:
+    options = dict(settings) | {"log_level": 0}
+    try:
+        Consumer(options).close() if "group.id" in options else Producer(options)
+    except KafkaException as error:
+        raise SetupError(f"kafka.options: {error.args[0].str()}") from None
+
+
+def _on_error(kafka: KafkaConfig, error: KafkaError) -> None:
+    text = error.str()
+    broker = f"Kafka at {_BROKER.findall(text)[0]}"
+    if found := _UNTRUSTED.search(text):
+        raise SetupError(f"{broker} {untrusted('kafka', found[0])}")
+    if found := REFUSING_ALERT.search(text):
+        raise SetupError(f"{broker} {unwelcome('kafka', found[1])}")
+    if found := _REFUSED.search(text):
+        raise SetupError(login_refused(kafka, found[1]))
     if error.code() == KafkaError._ALL_BROKERS_DOWN:
-        log.warning("Kafka is out of reach; requests wait")
+        log.warning("Kafka is out of reach; requests wait. If it is up, `inferstream doctor` looks for the cause")

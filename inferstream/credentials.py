@@ -1,0 +1,128 @@
+"""Certificates and tokens, as both Kafka libraries and gRPC need them. It imports none of the three."""
+
+import logging
+import re
+import runpy
+import ssl
+import sys
+import threading
+import time
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
+
+from inferstream.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+_UNSTATED_SECONDS = 60
+"""How long a token is taken to last if its provider does not say."""
+
+
+def tls_context(
+    table: str, ca: Path | None, certificate: Path | None, key: Path | None, password: str | None = None
+) -> ssl.SSLContext:
+    """Raises `SetupError`, with the key of `table` that is at fault, for files that no client could use."""
+    for name, path in {"ca": ca, "certificate": certificate, "key": key}.items():
+        try:
+            if path:
+                path.open("rb").close()
+        except OSError as error:
+            raise SetupError(f"{table}.{name}: cannot read {path}: {error.strerror}") from None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        context.load_verify_locations(ca) if ca else context.load_default_certs()
+    except ssl.SSLError:
+        raise SetupError(f"{table}.ca: {ca} holds no certificate; it must be in PEM format") from None
+    try:
+        if certificate:
+            context.load_cert_chain(certificate, key, password or "")  # With None, OpenSSL would prompt for one.
+    except ssl.SSLError:
+        raise SetupError(
+            f"{table}: cannot use {certificate} with {key or 'the key in it'}; both must be in PEM format and belong "
+            f"together, and the key must be {'encrypted with `key_password`' if password else 'unencrypted'}"
+        ) from None
+    return context
+
+
+class Token(NamedTuple):
+    value: str
+    expires_at: float
+    extensions: dict[str, str]
+
+
+class Tokens:
+    """The OAUTHBEARER tokens of one `token_provider`, shared by all clients. Any thread may call it."""
+
+    def __init__(self, provider: str) -> None:
+        self._name, self._provide = provider, _import(provider)
+        self._lock = threading.Lock()
+        self._token, self._renew_at = Token("", 0, {}), 0.0
+
+    def current(self) -> Token:
+        """Renews a token halfway through its life, so the provider may be down for a while."""
+        with self._lock:
+            if (now := time.time()) >= self._renew_at:
+                try:
+                    self._token = self._fetch()
+                    self._renew_at = (now + self._token.expires_at) / 2
+                except SetupError as error:
+                    if now >= self._token.expires_at:
+                        raise
+                    log.warning("%s; the last token is used until it expires", error)
+                    self._renew_at = now + 1
+            return self._token
+
+    def for_librdkafka(self, _: str) -> tuple[str, float, str, dict[str, str]]:
+        token = self.current()
+        return token.value, token.expires_at, "", token.extensions
+
+    # These two are what kafka-python asks of a provider.
+
+    def token(self) -> str:
+        return self.current().value
+
+    def extensions(self) -> dict[str, str]:
+        return self.current().extensions
+
+    def _fetch(self) -> Token:
+        try:
+            given = self._provide()
+        except Exception as error:
+            raise _fault(f"{self._name} raised {type(error).__name__}: {error}") from None
+        match given:
+            case str(value):
+                token = Token(value, time.time() + _UNSTATED_SECONDS, {})
+            case [str(value), int(expiry) | float(expiry), *rest] if all(type(item) is dict for item in rest):
+                # Amazon's signer counts in milliseconds.
+                token = Token(value, expiry / 1000 if expiry > 1e11 else expiry, rest[0] if rest else {})
+            case _:
+                raise _fault(f"{self._name} must return a token, (token, expiry) or (token, expiry, extensions)")
+        if not re.fullmatch(r"[!-~]+", token.value):
+            raise _fault(f"{self._name} returned an empty token, or one with spaces or line breaks")
+        if token.expires_at <= time.time():
+            raise _fault(f"{self._name} returned an expiry that has passed; it must be a Unix time, not a duration")
+        return token
+
+
+@cache
+def tokens_of(provider: str) -> Tokens:
+    return Tokens(provider)
+
+
+def _import(name: str) -> Callable[[], Any]:
+    module, _, attribute = name.rpartition(":")
+    sys.path.append(str(Path.cwd()))  # An installed command, unlike `python -m`, does not look there.
+    try:
+        function: Callable[[], Any] = (
+            runpy.run_path(module)[attribute] if module.endswith(".py") else resolve_name(name)
+        )
+    except Exception as error:
+        raise _fault(f"cannot load {name}: {type(error).__name__}: {error}") from None
+    return function
+
+
+def _fault(text: str) -> SetupError:
+    return SetupError(f"kafka.sasl.token_provider: {' '.join(text.split())}")

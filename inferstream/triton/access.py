@@ -1,0 +1,36 @@
+"""Tells a Triton that will not have us from one that is down. gRPC reports both as unavailable."""
+
+import re
+
+from tritonclient.grpc import service_pb2
+
+from inferstream.errors import SetupError
+from inferstream.reach import obstacle
+from inferstream.schemas.triton_config import TritonConfig
+from inferstream.triton.endpoint import Endpoint
+from inferstream.triton.errors import TritonError, Unavailable
+
+_DENIED = re.compile(r"is restricted|unauthenticated|unauthori[sz]ed|denied|forbidden|status: 40[13]", re.IGNORECASE)
+
+
+def check_access(endpoint: Endpoint, config: TritonConfig) -> None:
+    """Raises `SetupError` if a certificate or a header is at fault, which waiting would not cure."""
+    try:
+        # Triton can restrict inference alone. A call that names no model runs nothing.
+        endpoint.rpc("ModelInfer", service_pb2.ModelInferRequest(), 2)
+    except Unavailable as error:
+        if refusal := explain(endpoint.url, config, str(error)):
+            raise SetupError(refusal) from None
+    except TritonError:
+        pass
+
+
+def explain(url: str, config: TritonConfig, failure: str) -> str | None:
+    """The cause and remedy of a failed call, unless it may be an outage."""
+    if _DENIED.search(failure):
+        return f"Triton at {url} refused the call ({' '.join(failure.split())}); check `triton.headers`"
+    if "failed to connect" not in failure or "refused" in failure or "/" in url:
+        return None
+    tls = config.tls_in_use
+    found = obstacle("triton", url, 443, tls.context() if tls else None, tls.server_name if tls else None)
+    return f"Triton at {url} {found.text}" if found and found.is_certain else None
