@@ -26,11 +26,19 @@ _LISTING = "\n\n".join(f"{name}: {', '.join(cases)}" for name, cases in SUITES.i
 @click.option("--only", metavar="NAME,...", help="Run only these contenders, such as inferstream,hand_loop.")
 @click.option("--scale", default=1.0, help="Multiply the number of requests by this.")
 @click.option("--repeat", default=1, help="Take the median of this many rounds, in each of which every contender runs.")
+@click.option("--minutes", default=60.0, help="How long `soak` holds its load.")
 @click.option("--servers", type=click.Path(exists=True, path_type=Path), envvar="BENCH_SERVERS", help="See `serve`.")
 @click.option("--profile", is_flag=True, help="Print the hottest lines of each contender, with py-spy.")
 @click.option("--save", is_flag=True, help="Write the charts to docs/, and print the tables as Markdown.")
 def main(
-    names: tuple[str, ...], only: str | None, scale: float, repeat: int, servers: Path | None, profile: bool, save: bool
+    names: tuple[str, ...],
+    only: str | None,
+    scale: float,
+    repeat: int,
+    minutes: float,
+    servers: Path | None,
+    profile: bool,
+    save: bool,
 ) -> None:
     """Measure inferstream beside its rivals, and check every reply. By default, run the suite `main`.
 
@@ -46,7 +54,7 @@ def main(
                 signal.pause()
         for name, case in chosen.items():
             try:
-                with Bench(Rig(folder), scale) as bench:
+                with Bench(Rig(folder), scale, minutes) as bench:
                     results[name] = measure(bench, name, case, only, repeat, profile)
             except (WrongReplyError, SetupError) as error:
                 print(f"{name} failed: {error}", file=sys.stderr)
@@ -62,8 +70,8 @@ def measure(bench: Bench, name: str, case: Case, only: str | None, repeat: int, 
     rounds = defaultdict(list)
     for _ in range(repeat):
         for label, trial in case.trials.items():
-            if not only or label.split()[0].rstrip(",") in only.split(","):
-                bench.profile = PROFILES / f"{name}-{label}.txt".replace(" ", "-") if profile else None
+            if not only or label.split()[0] in only.split(","):
+                bench.profile = PROFILES / f"{name}-{label}".replace(" ", "-") if profile else None
                 started = time.monotonic()
                 rounds[label].append(figures := trial(bench))
                 summary = ", ".join(

@@ -3,9 +3,11 @@
 import hashlib
 import os
 import sys
+import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
+from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
@@ -25,24 +27,43 @@ class Deployment:
 
     rig: Rig
     workload: Workload
-    requests: str
+    requests: str = field(default_factory=lambda: unique("requests"))
     name: str = field(default_factory=lambda: unique("run"))
     port: int = field(default_factory=free_port)
 
     @property
     def replies(self) -> list[str]:
-        first = f"{self.requests}.replies"  # requests name theirs, and outlive a run
+        first = f"{self.name}.replies"
         return [first] + [f"{first}.{n}" for n in range(1, self.workload.reply_topics)]
 
     @property
     def dead_letters(self) -> str:
         return f"{self.name}.dead-letters"
 
+    def get(self, path: str) -> bool:
+        """Whether the contender serves that page."""
+        with closing(HTTPConnection("127.0.0.1", self.port, timeout=10)) as connection, suppress(OSError):
+            connection.request("GET", path)
+            response = connection.getresponse()
+            response.read()
+            return response.status == 200
+        return False
+
     def file(self, suffix: str) -> Path:
         return self.rig.folder / f"{self.name}.{suffix}"
 
 
 class Contender:
+    grace = 0.0
+    """How long it gets to stop."""
+
+    def readiness(self, deployment: Deployment) -> str:
+        """The page that tells whether it is ready, if it has one."""
+        return "/readyz"
+
+    def wait_ready(self, deployment: Deployment, process: Process) -> None:
+        process.wait_until(lambda: deployment.get(self.readiness(deployment)))
+
     def command(self, deployment: Deployment) -> tuple[Sequence[str | Path], Mapping[str, str]]:
         """The command line, and what it needs in its environment."""
         raise NotImplementedError
@@ -57,8 +78,6 @@ class Contender:
             yield process
         finally:
             process.stop(self.grace)
-
-    grace = 0.0
 
 
 @dataclass(frozen=True)
@@ -84,6 +103,27 @@ class Inferstream(Contender):
         return [sys.executable, "-m", "inferstream", "worker", "--config", self.configure(deployment)], {}
 
 
+class Watched(Inferstream):
+    """With its metrics and its status page both read every second, more often than Prometheus or a browser would."""
+
+    @contextmanager
+    def run(self, deployment: Deployment) -> Iterator[Process]:
+        stop, answers = threading.Event(), []
+
+        def watch() -> None:
+            while not stop.wait(1):
+                answers.append(deployment.get("/metrics") and deployment.get("/status.json"))
+
+        with super().run(deployment) as process:
+            threading.Thread(target=watch, daemon=True).start()
+            try:
+                yield process
+            finally:
+                stop.set()
+        if not any(answers):
+            raise process.failure("served no metrics or status")
+
+
 @dataclass(frozen=True)
 class Rival(Contender):
     """`arguments` of Python, in the environment that rivals/requirements/`requirements`.txt pins, or else in ours."""
@@ -101,9 +141,15 @@ class Rival(Contender):
             "REPLIES": deployment.replies[0],
             "GROUP": deployment.name,
             "MODEL": deployment.workload.model.name,
+            "BATCH": str(deployment.workload.model.max_batch),
             "PORT": str(deployment.port),
             **deployment.workload.rival_settings,
         }
+
+
+class Mlserver(Rival):
+    def readiness(self, deployment: Deployment) -> str:
+        return f"/v2/models/{deployment.workload.model.name}/ready"
 
 
 def _environment(name: str) -> Path:
@@ -122,3 +168,5 @@ HAND_LOOP = Rival("-m hand_loop")
 BYTEWAX = Rival("-m bytewax.run bytewax_flow", "bytewax")
 QUIX = Rival("-m quix_sink", "quix")
 FAUST = Rival("-m faust_take worker --without-web", "faust")
+MLSERVER = Mlserver("-m mlserver_runtime", "mlserver")
+GATEWAY = Rival("-m gateway")

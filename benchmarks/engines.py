@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-BUSY_BATCH, BUSY_SECONDS = 64, 0.01
+BUSY_BATCH, BUSY_SECONDS = 64, 0.02
+YOLO_BATCH, CATEGORIES, SIGHTINGS = 8, np.arange(10) * 8, 8
 
 
 @cache
@@ -40,6 +41,46 @@ def classifier(pixels):
     if pixels.dtype == np.uint8:
         return {"logits": (patches(pixels.transpose(0, 3, 1, 2)) / 128 - 1) @ weights(48, 1000)}
     return {"logits": patches(pixels) @ weights(48, 1000) / 2}
+
+
+def encoder(input_ids, attention_mask):
+    return {"last_hidden_state": weights(1021, 384).take(input_ids % 1021, axis=0)}
+
+
+def objects(images):
+    """For each picture and category: centre, size, score and 32 mask coefficients, which all follow its colours."""
+    centres = [(110 + 105 * (n % 5), 255 + 130 * (n // 5)) for n in range(10)]
+    colours = np.tanh((patches(images) - 0.45) @ weights(48, 10 * 37)).reshape(-1, 10, 37)
+    boxes = np.hstack([centres, np.full((10, 2), 130)]) + 25 * colours[..., :4]
+    return np.concatenate([boxes, 0.7 + 0.1 * colours[..., 4:5], colours[..., 5:]], axis=2)
+
+
+def yolo(images, rows=84):
+    """Rewrites only the candidates that hold an object, in an array that every call reuses."""
+    seen, output = objects(images), _candidates(rows)[: len(images)]
+    for sighting in range(SIGHTINGS):
+        columns = np.arange(10) * 800 + sighting
+        output[:, :4, columns] = seen[..., :4].transpose(0, 2, 1) + sighting
+        output[:, 4 + CATEGORIES, columns] = seen[..., 4] - 0.03 * sighting
+        output[:, 84:, columns] = seen[..., 5 : rows - 79].transpose(0, 2, 1)
+    return {"output0": output}
+
+
+def yolo_masks(images):
+    return yolo(images, 116) | {"output1": prototypes()[: len(images)]}
+
+
+@cache
+def _candidates(rows):
+    return np.tile(abs(weights(rows, 8400)) / 100, (YOLO_BATCH, 1, 1))
+
+
+@cache
+def prototypes():
+    """Slow waves, so that masks have few edges, as real ones do."""
+    across, down, phase = weights(3, 32, 1, 1)
+    steps = np.arange(160, dtype=np.float32) / 12
+    return np.tile(np.sin(across * steps + down * steps[:, None] + 3 * phase), (YOLO_BATCH, 1, 1, 1))
 
 
 class TritonPythonModel:

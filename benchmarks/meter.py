@@ -1,13 +1,8 @@
-"""The CPU time and memory of a process and its children, and its profile."""
+"""The CPU time and memory of a process and its children."""
 
 import re
-import signal
-import subprocess
-import sys
 import time
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -33,36 +28,13 @@ class Meter:
                 time.sleep(0.025)
                 self._samples.append((time.time(), sum(sum(process.cpu_times()[:4]) for process in self._tree)))
 
-    def cpu_seconds(self, start: float, end: float) -> float:
+    def figures(self, answered: int, start: float, end: float) -> dict[str, float]:
+        """For that many requests, answered between two Unix times."""
         before, after = np.interp([start, end], *zip(*self._samples, strict=True))
-        return float(after - before)
-
-    @property
-    def peak_mib(self) -> float:
-        return sum(self._peaks.values()) / 1024
+        seconds, cpu_seconds = max(end - start, 1e-3), max(after - before, 1e-3)
+        peak = sum(self._peaks.values()) / 1024
+        return {"rate": answered / seconds, "per_cpu": answered / cpu_seconds, "memory": peak, "window": seconds}
 
     @property
     def resident_mib(self) -> float:
         return sum(process.memory_info().rss for process in self._tree) / 2**20
-
-
-@contextmanager
-def profiled(pid: int, stacks: Path) -> Iterator[None]:
-    """Writes the stacks of the threads that are running, as speedscope reads them, and prints the hottest lines."""
-    stacks.parent.mkdir(parents=True, exist_ok=True)
-    spy = Path(sys.executable).with_name("py-spy")
-    options = ["--pid", str(pid), "--output", stacks, "--format", "raw", "--rate", "200", "--threads", "--nonblocking"]
-    with subprocess.Popen([spy, "record", *options], stdout=subprocess.DEVNULL) as recorder:
-        try:
-            yield
-        finally:
-            recorder.send_signal(signal.SIGINT)
-    lines: Counter[str] = Counter()
-    for row in stacks.read_text().splitlines():
-        stack, samples = row.rsplit(" ", 1)
-        thread, *frames = stack.split(";")
-        name = re.sub(r"[-_\d]+$", "", thread.rpartition(": ")[2])
-        lines[f"{name:20.20} {frames[-1] if frames else ''}"] += int(samples)
-    for line, samples in lines.most_common(25):
-        print(f"{samples / lines.total():8.1%} {line}", file=sys.stderr)
-    print(f"{lines.total()} samples are in {stacks}", file=sys.stderr)

@@ -40,3 +40,12 @@ def stretched(encoded: bytes) -> np.ndarray:
 
 def normalized(pixels: np.ndarray) -> np.ndarray:
     return ((pixels / 255 - MEAN) / STD).transpose(2, 0, 1).astype(np.float32)
+
+
+def letterboxed(encoded: bytes) -> tuple[np.ndarray, float, tuple[int, int]]:
+    """The input of a 640x640 engine, and the scale and margins with which the picture lies in it."""
+    image = Image.open(io.BytesIO(encoded)).convert("RGB")
+    padded = ImageOps.pad(image, (640, 640), Image.Resampling.BILINEAR, (114, 114, 114))
+    scale = 640 / max(image.size)
+    margin = round(320 - image.width * scale / 2), round(320 - image.height * scale / 2)
+    return np.asarray(padded, np.float32).transpose(2, 0, 1) / 255, scale, margin

@@ -20,9 +20,15 @@ class Metric(NamedTuple):
 
 
 METRICS = {
+    "load": Metric("Sent a second", ",.0f"),
     "rate": Metric("Requests a second", ",.0f"),
     "per_cpu": Metric("Per CPU second", ",.0f"),
     "memory": Metric("Peak MiB", ",.0f", False),
+    "growth": Metric("Memory growth, %", ".1f", False),
+    "mean": Metric("Mean delay, ms", ".2f", False),
+    "p99": Metric("p99, ms", ".0f", False),
+    "busy": Metric("Model busy, %", ".1f"),
+    "batch": Metric("Mean batch", ".1f"),
     "window": Metric("Seconds", ".1f"),
 }
 

@@ -1,12 +1,13 @@
 """One real broker and one real Triton, and the topics and models that a case needs on them."""
 
+import filecmp
 import json
 import os
 import shutil
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -58,22 +59,24 @@ class Rig:
         self.admin = AdminClient({"bootstrap.servers": self.bootstrap})
 
     def load(self, model: Model) -> None:
+        """Loads it, unless an earlier run on these servers has loaded the same code."""
         folder = self.folder / "models" / model.name
         with InferenceServerClient(self.triton) as client:
-            if not client.is_model_ready(model.name):
+            if not (client.is_model_ready(model.name) and filecmp.cmp(engines.__file__, folder / "1/model.py")):
                 (folder / "1").mkdir(parents=True, exist_ok=True)
                 shutil.copy(engines.__file__, folder / "1/model.py")
                 (folder / "config.pbtxt").write_text(model.pbtxt)
                 client.load_model(model.name)
 
     @contextmanager
-    def topics(self, *names: str, partitions: int = 4) -> Iterator[None]:
-        """Topics whose records carry the time at which the broker appended them."""
+    def topics(self, *names: str, partitions: int = 4, retention: int = -1) -> Iterator[None]:
+        """Topics whose records carry the time at which the broker appended them, and are kept for `retention` ms."""
         config = {"message.timestamp.type": "LogAppendTime", "max.message.bytes": str(LARGEST_RECORD)}
+        config |= {"retention.ms": str(retention), "segment.bytes": str(2**27), "file.delete.delay.ms": "0"}
         for created in self.admin.create_topics([NewTopic(n, partitions, config=config) for n in names]).values():
             created.result()
         try:
-            self.count(names, partitions)  # waits for the leaders
+            self._wait_for_leaders(names, partitions)
             yield
         finally:
             for deleted in self.admin.delete_topics(list(names)).values():
@@ -94,11 +97,16 @@ class Rig:
     def count(self, topics: Sequence[str], partitions: int) -> int:
         """The sum of the end offsets, which costs the broker far less than a consumer would."""
         ends = {kafka.TopicPartition(t, p): OffsetSpec.latest() for t in topics for p in range(partitions)}
-        for _ in range(100):
-            try:
-                return sum(end.result().offset for end in self.admin.list_offsets(ends).values())
-            except kafka.KafkaException:
-                time.sleep(0.1)
+        return sum(end.result().offset for end in self.admin.list_offsets(ends).values())
+
+    def _wait_for_leaders(self, topics: Sequence[str], partitions: int) -> None:
+        for _ in range(300):
+            # A client remembers that a topic was unknown, so ask for no offsets before the broker lists it.
+            if self.admin.list_topics(timeout=30).topics.keys() >= set(topics):
+                with suppress(kafka.KafkaException):
+                    self.count(topics, partitions)
+                    return
+            time.sleep(0.1)
         raise TimeoutError(f"{topics[0]} has no leader")
 
     def read(self, topics: Sequence[str], partitions: int = 4) -> Iterator[kafka.Message]:
@@ -130,7 +138,8 @@ def serve() -> Iterator[Path]:
     with TemporaryDirectory(prefix="inferstream-benchmarks-") as scratch:
         folder = Path(scratch)
         (folder / "models").mkdir()
-        broker = Kafka(folder / "kafka", full_jit=True, properties={"log.segment.delete.delay.ms": "0"})
+        prompt_deletion = {"log.segment.delete.delay.ms": "0", "log.retention.check.interval.ms": "10000"}
+        broker = Kafka(folder / "kafka", full_jit=True, properties=prompt_deletion)
         triton = Triton(folder / "models", log=folder / "triton.log")
         with patch.dict(os.environ, OPENBLAS_NUM_THREADS="1"):  # idle BLAS threads spin on the workers' cores
             triton.launch()

@@ -10,8 +10,8 @@ import numpy as np
 
 from benchmarks.checker import check
 from benchmarks.contenders import Deployment
-from benchmarks.meter import profiled
-from benchmarks.rig import Record, Rig, unique
+from benchmarks.profile import profiled
+from benchmarks.rig import Record, Rig
 from benchmarks.workloads import Workload
 
 Figures = dict[str, float]
@@ -24,6 +24,7 @@ class Bench(ExitStack):
 
     rig: Rig
     scale: float
+    minutes: float
     profile: Path | None = None
     """Where the profile of the next trial goes, if one is wanted."""
     _backlogs: dict[tuple[Workload, int], str] = field(default_factory=dict)
@@ -34,24 +35,21 @@ class Bench(ExitStack):
     def scaled(self, count: float) -> int:
         return max(20, round(count * self.scale))
 
-    def backlog(self, workload: Workload, count: int) -> str:
-        """A topic that holds the first `count` requests."""
-        if (workload, count) not in self._backlogs:
-            topic = self._backlogs[workload, count] = unique("requests")
-            self.enter_context(self.rig.topics(topic, partitions=workload.partitions))
-            records = (workload.record(number, f"{topic}.replies") for number in range(count))
-            self.rig.fill(topic, records, workload.compression)
-        return self._backlogs[workload, count]
-
     @contextmanager
-    def deploy(self, workload: Workload, backlog: int = 0) -> Iterator[Deployment]:
-        """The model and topics for one run."""
+    def deploy(self, workload: Workload, backlog: int = 0, retention: int = -1) -> Iterator[Deployment]:
+        """The model and topics for one run, with the first `backlog` requests waiting."""
         self.rig.load(workload.model)
-        with ExitStack() as topics:
-            deployment = Deployment(self.rig, workload, self.backlog(workload, backlog) if backlog else unique("live"))
-            if not backlog:
-                topics.enter_context(self.rig.topics(deployment.requests, partitions=workload.partitions))
-            topics.enter_context(self.rig.topics(*deployment.replies, deployment.dead_letters))
+        deployment = Deployment(self.rig, workload)
+        is_shared = backlog and workload.reply_topics == 1  # otherwise its requests name the topics of one run
+        with self.rig.topics(*deployment.replies, deployment.dead_letters, retention=retention), ExitStack() as own:
+            if (workload, backlog) in self._backlogs:
+                deployment.requests = self._backlogs[workload, backlog]
+            else:
+                topic = self.rig.topics(deployment.requests, partitions=workload.partitions, retention=retention)
+                (self if is_shared else own).enter_context(topic)
+                fill(deployment, backlog)
+                if is_shared:
+                    self._backlogs[workload, backlog] = deployment.requests
             yield deployment
 
     def profiling(self, pid: int) -> AbstractContextManager[None]:
@@ -60,6 +58,11 @@ class Bench(ExitStack):
 
 class Trial(Protocol):
     def __call__(self, bench: Bench) -> Figures: ...
+
+
+def fill(deployment: Deployment, count: int) -> None:
+    workload, replies = deployment.workload, deployment.replies[0]
+    deployment.rig.fill(deployment.requests, (workload.record(n, replies) for n in range(count)), workload.compression)
 
 
 def checked_replies(deployment: Deployment, count: int) -> np.ndarray:

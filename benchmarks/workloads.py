@@ -2,13 +2,13 @@
 
 import json
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from benchmarks import engines, pictures
+from benchmarks import engines
 from benchmarks.rig import Model, Record
 
 
@@ -77,13 +77,19 @@ class Workload:
     def key(self, number: int) -> bytes:
         return b"k%d" % number
 
-    def record(self, number: int, replies: str = "") -> Record:
+    def input_of(self, number: int) -> Any:
+        return self._inputs[number % self.variants]
+
+    def value(self, number: int, replies: str) -> bytes:
         request = {"id": f"r{number}", "model": self.names[number % self.models]}
         if topic := number % self.reply_topics:
             request["reply_to"] = f"{replies}.{topic}"
         if not self._is_malformed(number):
-            request["input"] = self._inputs[number % self.variants]
-        return Record(self._codec.encode(request), self.key(number), [("caller", b"c%d" % number)])
+            request["input"] = self.input_of(number)
+        return self._codec.encode(request)
+
+    def record(self, number: int, replies: str = "") -> Record:
+        return Record(self.value(number, replies), self.key(number), [("caller", b"c%d" % number)])
 
     def check(self, number: int, record: Record) -> None:
         reply = self._decoder.decode(record.value)
@@ -143,10 +149,6 @@ class Floats(Workload):
             f"{self.engine}{self.width}", self.engine, batch, {"x": ("FP32", [self.width])}, {"y": ("FP32", [4])}
         )
 
-    @property
-    def rival_settings(self) -> dict[str, str]:
-        return {"WORKLOAD": self.encoding, "BATCH": str(self.model.max_batch), "WIDTH": str(self.width)}
-
     @cached_property
     def x(self) -> np.ndarray:
         return np.random.default_rng(0).standard_normal((self.variants, self.width), np.float32)
@@ -165,41 +167,63 @@ class Floats(Workload):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Photographs(Workload):
-    """Image files for a 224x224 classifier of 1,000 classes."""
-
-    variants: int = 61
-    size: tuple[int, int] = (640, 480)
-    file: str = "JPEG"
-    uint8: bool = False
-
-    @property
-    def model(self) -> Model:
-        pixels = ("UINT8", [224, 224, 3]) if self.uint8 else ("FP32", [3, 224, 224])
-        return Model(f"classifier-{pixels[0]}", "classifier", 32, {"pixels": pixels}, {"logits": ("FP32", [1000])})
-
-    @property
-    def table(self) -> dict[str, Any]:
-        scaling = {} if self.uint8 else {"mean": pictures.MEAN, "std": pictures.STD}
-        return {"task": "classification", "image": {"resize": "stretch", **scaling}}
+class Copies(Floats):
+    """For the loop that only copies each record."""
 
     @property
     def rival_settings(self) -> dict[str, str]:
-        return {"WORKLOAD": "image", "BATCH": "32", "PIXELS": "UINT8" if self.uint8 else "FP32"}
+        return {"WORKLOAD": "copy"}
+
+    def check(self, number: int, record: Record) -> None:
+        require(record == self.record(number), "no copy of the request")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Events(Floats):
+    """A company's own JSON events of 50 fields, 32 of which the model takes."""
+
+    encoding: str = "json"
+
+    @property
+    def rival_settings(self) -> dict[str, str]:
+        return {"WORKLOAD": "events"}
+
+    def tables(self, requests: str, replies: str) -> dict[str, Any]:
+        source = {"topic": requests, "start": "earliest", "model": self.model.name, "id": "id", "to": replies}
+        source["input"] = {"x": [f"feature_{n}" for n in range(self.width)]}
+        return super().tables(requests, replies) | {
+            "topics": {"requests": [], "replies": replies},
+            "sources": {"events": source},
+        }
 
     def input(self, variant: int) -> dict[str, Any]:
-        return {"image": pictures.picture(variant, self.size, self.file)}
+        others = {f"note_{n}": [f"text {variant}", variant * n, n % 2 == 0][n % 3] for n in range(17)}
+        return others | {f"feature_{n}": round(x, 6) for n, x in enumerate(self.x[variant].tolist())}
 
-    def verify(self, variant: int, output: Any) -> None:
-        # Decoders and filters differ by a level or two in 255, which may swap two classes that are nearly tied.
-        expected = _log_probabilities(self.input(variant)["image"], self.uint8)
-        chosen = expected[int(output["category"])]
-        require(chosen > expected.max() - 0.15, "wrong class")
-        require(abs(np.log(output["score"]) - chosen) < 0.15, "wrong score")
+    def value(self, number: int, replies: str) -> bytes:
+        return b'{"id": "r%d", %s' % (number, bytes(self.input_of(number))[1:])
 
 
-@cache
-def _log_probabilities(image: bytes, uint8: bool) -> np.ndarray:
-    pixels = pictures.stretched(image)
-    logits = engines.classifier((pixels if uint8 else pictures.normalized(pixels))[None])["logits"][0]
-    return logits - np.logaddexp.reduce(logits)
+@dataclass(frozen=True, kw_only=True)
+class MlserverRequests(Floats):
+    """The Open Inference Protocol in JSON, whose replies take their id from the key and drop the request's headers."""
+
+    encoding: str = "json"
+
+    def tables(self, requests: str, replies: str) -> dict[str, Any]:
+        formats = {"mlserver": {"input": requests, "output": replies, "errors": f"{replies}.errors"}}
+        topics = {"requests": [], "replies": replies, "create": True}
+        return super().tables(requests, replies) | {"topics": topics, "formats": formats}
+
+    def input(self, variant: int) -> dict[str, Any]:
+        return {
+            "inputs": [{"name": "x", "datatype": "FP32", "shape": [1, self.width], "data": self.x[variant].tolist()}]
+        }
+
+    def record(self, number: int, replies: str = "") -> Record:
+        return Record(bytes(self.input_of(number)), self.key(number), [("mlserver-model", self.model.name.encode())])
+
+    def check(self, number: int, record: Record) -> None:
+        reply = self._codec.decode(record.value)
+        require(reply["id"] == f"k{number}", "wrong id")
+        require_close(values_of(reply["outputs"][0]), self.y[None, number % self.variants])
