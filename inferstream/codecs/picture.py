@@ -123,7 +123,7 @@ class Picture:
         """The bytes that `reduced` or else `upright`, and resizing after it, may take."""
         if reduction is None:
             return self.pixels * (20 if self._image.format == "WEBP" else 12)
-        return self.pixels * 6 // reduction**2 + (self.pixels * 6 if "progressive" in self._image.info else 0)
+        return self.pixels * 8 // reduction**2 + (self.pixels * 6 if "progressive" in self._image.info else 0)
 
     def reduced(self, reduction: int) -> Array | None:
         """A JPEG as stored, at 1/1, 1/2, 1/4 or 1/8 of its size. None for an unusual one that Pillow must read."""
@@ -153,7 +153,11 @@ class Picture:
             image = _to_rgb(image, background)
         except Exception as error:  # Decoders raise errors of many kinds.
             raise _damaged(error) from None
-        return image.transpose(_TRANSPOSITIONS[orientation]) if orientation > 1 else image
+        return turn(image, orientation)
+
+
+def turn(image: Image.Image, orientation: int) -> Image.Image:
+    return image.transpose(_TRANSPOSITIONS[orientation]) if orientation > 1 else image
 
 
 def _orientation(image: Image.Image) -> int:

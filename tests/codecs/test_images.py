@@ -51,14 +51,20 @@ def test_fine_stripes_do_not_alias():
 
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
-def test_a_picture_is_turned_upright_before_it_is_cropped(orientation, format):
+@pytest.mark.parametrize("filter", ["bilinear", "bicubic"])
+def test_a_picture_is_turned_upright_before_it_is_cropped(orientation, format, filter):
     stored = photograph(size=(301, 203))  # Odd, so that the last decoded pixel is a partial one.
     file = saved(stored, format, orientation, **{"JPEG": {"quality": 95}, "WEBP": {"lossless": True}}.get(format, {}))
     turned = upright(saved(stored, "PNG", orientation))
     size = (71, 48) if turned.width > turned.height else (48, 71)
     left, top = (size[0] - 40) // 2, (size[1] - 40) // 2
-    reference = turned.resize(size, Image.Resampling.BILINEAR).crop((left, top, left + 40, top + 40))
-    assert difference(fed(pixels_codec(40, 40, resize="crop", shortest_edge=48), {"image": file}), reference) < 2.5
+    reference = turned.resize(size, Image.Resampling[filter.upper()]).crop((left, top, left + 40, top + 40))
+    assert (
+        difference(
+            fed(pixels_codec(40, 40, resize="crop", shortest_edge=48, filter=filter), {"image": file}), reference
+        )
+        < 2.5
+    )
 
 
 def palette_with_hole():

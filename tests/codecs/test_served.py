@@ -2,6 +2,8 @@
 
 import io
 import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -57,14 +59,15 @@ def service(triton, deploy_for_module, tmp_path_factory):
     )
     example = load_config(Path(__file__).parents[2] / "examples/custom_codec/inferstream.toml").models["autoencoder"]
     add("own", signatures.AUTOENCODER, codec=str(example.codec), options=example.options)
-    for table in models.values():
-        load_model(triton, table["triton_model"])
+    names = [table["triton_model"] for table in models.values()]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(partial(load_model, triton), names))
     service = deploy_for_module(models=models)
     service.start()
     yield service
     service.workers[0].stop(5)
-    for table in models.values():
-        unload_model(triton, table["triton_model"])
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(partial(unload_model, triton), names))
 
 
 def ask(service, model, *inputs, params=None, **options):

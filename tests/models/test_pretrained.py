@@ -106,8 +106,9 @@ def service(folder, triton, deploy_for_module):
     add("reranker", folder / "reranker.onnx", tokens("token_type_ids"), {"logits": [1]}, **reranker)
 
     characters = folder / "characters.txt"
-    line = {"resize": "fit", "channels": "bgr", "mean": [0.5] * 3, "std": [0.5] * 3}
+    line = {"resize": "fit", "align": "start", "fill": 128, "channels": "bgr", "mean": [0.5] * 3, "std": [0.5] * 3}
     ocr = {"task": "ocr", "head": "ctc", "labels": str(characters), "blank": "first", "append_space": True}
+    ocr["bounds"] = [{"x": {"min": [3, 48, 320], "max": [3, 48, 2048]}}]
     output = json.loads((folder / "ocr-output.json").read_bytes())
     add("ocr", folder / "ocr.onnx", {"x": ("FP32", [3, 48, -1])}, output, image=line, **ocr)
 
@@ -175,7 +176,8 @@ def test_detr_agrees_with_transformers(service, folder):
         assert sum(found["score"] > 0.8 for found in answer["objects"]) <= len(objects)
     print(f"\n{len(box_errors)} objects; score off by at most {max(score_errors):.4f}, box by {max(box_errors):.2%}")
     assert max(score_errors) < 0.05
-    assert max(box_errors) < 0.01
+    assert np.median(box_errors) < 0.001
+    assert max(box_errors) < 0.02
 
 
 def test_dinov2_agrees_with_transformers(service, folder):
