@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 from msgspec.structs import replace
 
-from inferstream.client.errors import InferenceError, InvalidInput, NotFound, TooLarge, TransportError
+from inferstream.client.errors import InferenceError, InvalidInput, MalformedRequest, NotFound, TooLarge, TransportError
 from inferstream.client.inputs import Item, Ref, as_file, by_reference, is_slow, wire_input
 from inferstream.client.replies import CUSTOM, ModelInfo
 from inferstream.client.transport import Call, Transport, WouldBlock
@@ -233,6 +233,8 @@ def _store_errors() -> Iterator[None]:
         raise NotFound(str(error)) from error
     except StoreError as error:
         raise TransportError(str(error)) from error
+    except ValueError as error:
+        raise MalformedRequest(str(error)) from error
 
 
 def _configure(config: Config | str | Path | None, settings: Settings) -> Config:
@@ -249,5 +251,6 @@ def _configure(config: Config | str | Path | None, settings: Settings) -> Config
     if "replies" in settings:
         topics = replace(topics, replies=settings["replies"])
     if "store" in settings:
-        store = replace(store, url=str(settings["store"]))
+        place = str(settings["store"])
+        store = replace(store, url=place if "://" in place else str(Path(place).absolute()))
     return replace(config, kafka=kafka, topics=topics, store=store)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
+from inferstream.client.errors import InferenceError
 from inferstream.client.replies import CUSTOM
 from inferstream.schemas.tensor import DATATYPES, DTYPES, Array, Tensor
 
@@ -68,6 +69,8 @@ def wire_input(value: Any, task: str | None) -> Any:
         if task not in (None, "tensor", CUSTOM):
             raise ValueError("this model takes one input a request; use `map` for several")
         return {ONLY_INPUT: _field(value)}
+    if isinstance(value, InferenceError):  # It stands for an input that could not be read, and fails in its place.
+        raise value
     if isinstance(value, Ref):
         return {ONLY_INPUT: _field(value)} if value.is_tensor or task == "tensor" else _field(value)
     if isinstance(value, str):

@@ -1,0 +1,1 @@
+"""Users' files as requests, and results as pictures."""
