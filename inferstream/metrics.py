@@ -11,7 +11,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import get_args
 
-from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client import Counter, Histogram
 
 from inferstream import tracing
 from inferstream.schemas.job import Job
@@ -34,7 +34,6 @@ STAGE_SECONDS = Histogram("inferstream_stage_seconds", "Time for one batch.", ["
 DELAY_SECONDS = Histogram(
     "inferstream_delay_seconds", "From a request's timestamp to its reply, once a batch.", ["model"], buckets=_SECONDS
 )
-MODEL_UP = Gauge("inferstream_unused", "", ["model"], registry=None)
 
 incidents: collections.deque[Incident] = collections.deque(maxlen=50)
 """The latest error events."""
@@ -112,5 +111,5 @@ def _count_errors(errors: list[Job]) -> dict[str, int]:
         record = latest[model, code].record
         source = "HTTP" if record is None else f"{record.topic()}:{record.partition()}:{record.offset()}"
         incidents.append(Incident(time.time(), model, code, count, source))
-        log.warning("%s for %s: %d, the last from %s", code, f"model {model}" if model else "no model", count, source)
+        log.warning("%d x %s%s, the last from %s", count, code, model and f" for model {model}", source)
     return failures

@@ -105,7 +105,7 @@ class Supervisor:
             if now >= child.due_at:
                 self._start(child)
         elif process.is_alive():
-            if child.is_silent(getattr(self._config.web, "stuck_after", 120)):
+            if child.is_silent(self._config.web.stuck_after):
                 log.error("Process %d is stuck, and is killed", seat.number)
                 process.kill()
                 process.join()

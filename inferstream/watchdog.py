@@ -1,7 +1,8 @@
 """Finds threads that have stopped in our own code or a codec's, as opposed to those that wait for a server."""
 
+import os
 import time
-from threading import Thread, current_thread
+from threading import Thread, Timer, current_thread
 
 _working: dict[Thread, tuple[str, float]] = {}
 
@@ -24,3 +25,10 @@ def stuck(seconds: float) -> str | None:
         elif time.monotonic() - since > seconds:
             return what or f"the {thread.name}"
     return None
+
+
+def exit_soon(status: int) -> None:
+    """Ends the process if it has not ended by itself in a moment: Python would wait for a stuck thread for ever."""
+    timer = Timer(3, os._exit, [status])
+    timer.daemon = True
+    timer.start()

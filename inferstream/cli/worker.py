@@ -68,17 +68,23 @@ def _work(config: "Config", seat: "Seat | None") -> None:
 
     from confluent_kafka import KafkaException
 
-    from inferstream import app, logs, runtime
+    from inferstream import app, logs, runtime, watchdog
 
     runtime.tune()
     logs.hold()
+    status = 1
     try:
         asyncio.run(app.run(config, seat))
+        status = 0
     except SetupError:
         logs.release(discard=True)
         raise
     except Exception as error:
         logs.release()
-        log.critical("The worker crashed: %s", error if type(error) is KafkaException else "see below", exc_info=error)
+        # The message of any other kind may quote an input.
+        is_safe = isinstance(error, KafkaException | OSError | ImportError | TypeError | AttributeError)
+        log.critical("The worker crashed: %s", error if is_safe else type(error).__name__, exc_info=error)
         raise SystemExit(1) from None
+    finally:
+        watchdog.exit_soon(status)
     logs.release(discard=seat is not None)  # One that is stopped this early makes way for a sibling's set-up error.

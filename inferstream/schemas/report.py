@@ -36,6 +36,8 @@ class ModelState(Struct):
     waiting: int
     running: int
     """Batches under way."""
+    oldest: float
+    """The age in seconds of the oldest request that was read for it and is unanswered."""
 
 
 class Lag(Struct):

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection
 from contextlib import suppress
+from functools import cached_property
 
 from confluent_kafka import OFFSET_BEGINNING, IsolationLevel, KafkaException, TopicPartition
 from confluent_kafka.admin import AdminClient, OffsetSpec
@@ -23,15 +24,16 @@ class LagMeter:
         self.problem: str | None = None
         """Why Kafka is out of reach, if it is."""
         self._kafka = kafka
-        self._admin: AdminClient | None = None
         self._ends: dict[PartitionKey, int] = {}
         self._starts: dict[PartitionKey, int] = {}
         self._caught_up_at: dict[PartitionKey, float] = {}
         self._noticed_at: dict[PartitionKey, float] = {}
 
+    @cached_property
+    def _admin(self) -> AdminClient:
+        return AdminClient(client_options(self._kafka, {}))
+
     def refresh(self, partitions: Collection[Partition]) -> None:
-        if self._admin is None:
-            self._admin = AdminClient(client_options(self._kafka, {}))
         self._admin.poll(0)  # serves its callbacks
         asked_at = time.time()
         ends = self._offsets([partition.key for partition in partitions], _END)
@@ -56,7 +58,7 @@ class LagMeter:
         first = min([read, *(record.offset() for record in oldest)])
         if first >= end:
             return Lag(*key, 0, 0)
-        offset, timestamp = getattr(partition, "last_seen", (-1, -1))
+        offset, timestamp = partition.last_seen
         stamps = [record.timestamp()[1] for record in oldest] or ([timestamp] if offset >= read else [])
         if min(stamps, default=0) > 0:
             since = min(stamps) / 1000
@@ -68,7 +70,7 @@ class LagMeter:
 
     def _offsets(self, keys: list[PartitionKey], which: OffsetSpec) -> dict[PartitionKey, int]:
         """A partition that has no leader for now is left out."""
-        if not (keys and self._admin):
+        if not keys:
             return {}
         offsets = {}
         answers = self._admin.list_offsets(
@@ -80,3 +82,9 @@ class LagMeter:
             with suppress(KafkaException):
                 offsets[place.topic, place.partition] = answer.result().offset
         return offsets
+
+
+def oldest_by_model(partitions: Collection[Partition]) -> dict[str, float]:
+    """The age of each model's oldest unanswered request, among those that have been read."""
+    stamps = [(job.record.timestamp()[1], job.model) for partition in partitions for job in partition.ledger.oldest()]
+    return {model: max(0, time.time() - stamp / 1000) for stamp, model in sorted(stamps, reverse=True) if stamp > 0}

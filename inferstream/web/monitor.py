@@ -21,7 +21,7 @@ from inferstream.streams.worker import Worker
 from inferstream.supervisor import Seat
 from inferstream.triton.endpoint import Endpoint
 from inferstream.triton.errors import TritonError
-from inferstream.web.lag import LagMeter
+from inferstream.web.lag import LagMeter, oldest_by_model
 
 log = logging.getLogger(__name__)
 
@@ -93,9 +93,10 @@ class Monitor:
         return [*reasons, *(f"process {number} is starting" for number in sorted(absent))]
 
     def report(self) -> Report:
-        lanes, budget = self.worker.pipeline.lanes, self.worker.pipeline.budget
+        lanes, budget, partitions = self.worker.pipeline.lanes, self.worker.pipeline.budget, self._partitions()
+        configs, ages = self.worker.config.models, oldest_by_model(partitions)
         models = {
-            name: ModelState(self.worker.config.models[name].task, self._problem(lane), len(lane.waiting), lane.busy)
+            name: ModelState(configs[name].task, self._problem(lane), len(lane.waiting), lane.busy, ages.get(name, 0))
             for name, lane in lanes.items()
         }
         pools = {"requests": budget.requests, "work": budget.work, "outcomes": budget.outcomes}
@@ -106,7 +107,7 @@ class Monitor:
             unready=self._unready(models),
             stuck=self._stuck(),
             models=models,
-            partitions=[self._lag.measure(partition) for partition in self._partitions()],
+            partitions=[self._lag.measure(partition) for partition in partitions],
             memory={name: (pool.used, pool.size) for name, pool in pools.items()},
             incidents=list(metrics.incidents.copy()),
             history=self._history,
@@ -141,7 +142,7 @@ class Monitor:
         return reasons
 
     def _stuck(self) -> str | None:
-        limit = getattr(self.worker.config.web, "stuck_after", 120)
+        limit = self.worker.config.web.stuck_after
         # Some of the clients' calls block for as long as Kafka is down, and a restart would not bring it back.
         if self._lag.problem:
             self._kafka_down_at = time.monotonic()

@@ -28,7 +28,8 @@ def merge_models(reports: list[Report]) -> dict[str, ModelState]:
     for name, first in reports[0].models.items():
         states = [report.models[name] for report in reports]
         problem = next((state.problem for state in states if state.problem), None)
-        merged[name] = ModelState(first.task, problem, sum(s.waiting for s in states), sum(s.running for s in states))
+        waiting, running = sum(state.waiting for state in states), sum(state.running for state in states)
+        merged[name] = ModelState(first.task, problem, waiting, running, max(state.oldest for state in states))
     return merged
 
 
@@ -126,7 +127,7 @@ def _bottleneck(
     if not any(lag.seconds > _BEHIND_SECONDS for lag in partitions):
         return None
     busy = {stage: recent[""].stages.get(stage, 0) / _RECENT_SECONDS / processes for stage in _SHARED_STAGES}
-    name, model = max(models.items(), key=lambda item: (item[1].waiting, item[1].running))
+    name, model = max(models.items(), key=lambda item: item[1].oldest)
     if model.waiting and model.problem:
         return {"stage": "infer", "advice": f"Requests wait for {name}, which Triton cannot run now."}
     if busy["write"] + busy["commit"] > 0.8:

@@ -1,0 +1,44 @@
+from inferstream.local.kafka import Kafka
+from inferstream.local.triton import Triton
+from tests.harness import Service, unload_model, wait_for, write_model
+from tests.observability.kit import DOUBLE, measure
+
+
+def test_an_idle_worker_is_unready_but_healthy_while_a_server_is_out_of_reach(tmp_path):
+    for name in "first", "second":
+        write_model(tmp_path / "models", name, *DOUBLE)
+    (tmp_path / "kafka").mkdir()
+    tables = {"models": {"first": {}, "second": {}}, "web": {"stuck_after": "3s"}}
+    with (
+        Kafka(tmp_path / "kafka") as kafka,
+        Triton(tmp_path / "models") as triton,
+        Service(kafka, triton, tmp_path / "service", **tables) as service,
+    ):
+        worker = service.start()
+        unload_model(triton, "second")
+        wait_for(lambda: measure(worker, "model_up", model="second") == 0)
+        code, text = worker.get("/readyz")
+        assert code == 200
+        assert "model second" in text
+
+        triton.kill()
+        kafka.kill()
+        wait_for(lambda: worker.get("/readyz")[1].count("out of reach") == 2)
+        code, text = worker.get("/readyz")
+        assert code == 503
+        assert f"Kafka at {kafka.bootstrap_servers}" in text
+        assert f"Triton at {triton.url}" in text
+        assert measure(worker, "kafka_up") == measure(worker, "triton_up") == measure(worker, "ready") == 0
+        assert worker.get("/healthz") == (200, "ok")
+        assert len(worker.output().splitlines()) < 12
+        worker.kill()
+
+
+def test_a_stuck_codec_fails_the_health_check(hanging):
+    service, fatal = hanging
+    worker = service.start()
+    assert worker.get("/healthz") == (200, "ok")
+    service.send(fatal)
+    wait_for(lambda: worker.get("/healthz") == (503, "the codec of model hanging has made no progress for 3s"))
+    worker.send_signal()
+    assert worker.wait_exit() == 0
