@@ -193,7 +193,7 @@ class Service:
         self.name = f"t{uuid.uuid4().hex[:8]}"
         self.bootstrap_servers = cluster.bootstrap_servers
         self.requests, self.replies_topic, self.dead_topic = (f"{self.name}.{n}" for n in ("in", "out", "dead"))
-        self.workers, self._readers, self._partitions = [], {}, {}
+        self.workers, self._readers, self._partitions, self._unsent = [], {}, {}, []
         defaults = {
             "kafka": {"bootstrap_servers": self.bootstrap_servers, "group": self.name, "session_timeout": "3s"},
             "triton": {"url": server.url},
@@ -233,7 +233,7 @@ class Service:
         """Sends a dict, or bytes or None as they are. `record` may have a key, headers and a partition."""
         if isinstance(request, dict):
             request = msgpack.packb(request) if encoding == "msgpack" else json.dumps(request).encode()
-        return self.producer.send(topic or self.requests, request, **record)
+        return self.producer.send(topic or self.requests, request, **record).add_errback(self._unsent.append)
 
     def read(self, topic, count=None, timeout=60):
         """All of a topic so far or, with `count`, once it has at least that many records."""
@@ -290,6 +290,7 @@ class Service:
 
     def _wait(self, condition, timeout, topic):
         self.producer.flush()
+        assert not self._unsent
         deadline = time.monotonic() + timeout
         while not condition():
             has_crashed = self.workers and all(

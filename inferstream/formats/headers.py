@@ -1,7 +1,6 @@
 """The headers of a record, read safely."""
 
 import gc
-from operator import methodcaller
 from typing import Any
 
 from inferstream.schemas.job import HEADER_OVERHEAD, Headers
@@ -13,21 +12,28 @@ ORIGIN_HEADER = "inferstream-origin"
 UNREADABLE_HEADER = (OWN_HEADERS + "\udcff", None)
 """Stands for the headers whose names were not UTF-8. No record can have it, and none may be given it."""
 
-_headers_of = methodcaller("headers")
+
+def headers_of_each(records: list[Any]) -> list[Headers | None]:
+    """The only safe way to call `headers` on confluent-kafka's messages.
+
+    Given a name that is not UTF-8, that method sets an exception yet returns a list, in which the name is a null
+    pointer that crashes Python when touched. Only a call through C, as by `map`, is sure to notice the exception.
+    """
+    found: list[Headers | None] = []
+    remaining = map(type(records[0]).headers, records) if records else ()
+    while len(found) < len(records):
+        try:
+            found.extend(remaining)
+        except SystemError:
+            record = records[len(found)]
+            readable = [header for header in record.headers() if len(gc.get_referents(header)) == 2]
+            found.append([*readable, UNREADABLE_HEADER])
+            record.set_headers(found[-1])
+    return found
 
 
 def read_headers(record: Any) -> Headers:
-    """The only safe way to call `headers` on a confluent-kafka message.
-
-    Given a name that is not UTF-8, that method sets an exception yet returns a list, in which the name is a null
-    pointer that crashes Python when touched. Only a call through C, as here, is sure to notice the exception.
-    """
-    try:
-        return _headers_of(record) or []
-    except SystemError:
-        readable = [header for header in record.headers() if len(gc.get_referents(header)) == 2]
-        record.set_headers([*readable, UNREADABLE_HEADER])
-        return read_headers(record)
+    return headers_of_each([record])[0] or []
 
 
 def origin_of(headers: Headers) -> str | None:

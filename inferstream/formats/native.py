@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from inferstream.formats.base import Format, Reply, blank_job, source_of
-from inferstream.formats.headers import ERROR_HEADER, origin_of, read_headers
+from inferstream.formats.headers import ERROR_HEADER, headers_of_each, origin_of, read_headers
 from inferstream.schemas.config import TOPIC_NAME, Config
 from inferstream.schemas.encoding import DECODE, ENCODE, UNREADABLE, decoders
 from inferstream.schemas.job import HEADER_OVERHEAD, JOB_OVERHEAD, Job, Record
@@ -45,19 +45,18 @@ class NativeFormat(Format):
         """The loop here does for a usual record what `_read_any` does for every kind, at a fifth of the cost."""
         jobs = []
         models, plain, largest = self.config.models, self._plain_headers, self.config.limits.record
-        for record in records:
+        for record, headers in zip(records, headers_of_each(records), strict=True):
             value: Any = record.value()
             key = record.key()
             try:
                 size = len(value)
                 is_json = _MEANS_JSON[value[0]]
                 request = _READ_REQUEST[is_json](value)
-                headers = read_headers(record)
-                for name, content in headers:
+                for name, content in headers or ():
                     size += HEADER_OVERHEAD + len(content or b"")
                     if name not in plain:
                         raise LookupError
-                if request.meta:
+                if request.meta is not ABSENT:
                     _check_meta(request.meta, is_json)
             except Exception:
                 jobs.append(self._read_any(record))

@@ -50,7 +50,9 @@ class Outbox:
                     topic, value, key, partition, headers = job.track.format.result(job)
                     # The job's size is more than its key and headers take.
                     if partition < 0 and len(value) + job.size < limits.get(topic, 0):
-                        produce(topic, value, key, headers=headers)
+                        produce(
+                            topic, value, key, -1, None, None, 0, headers
+                        )  # A keyword would cost half as much again.
                         continue
                 except Exception:  # Whatever it was, it happens again below and is dealt with.
                     pass

@@ -29,6 +29,9 @@ class Bookkeeper(Sink, Protocol):
     def admit(self, partition: Partition, position: int, tracks: Tracks, failed: list[Job]) -> None:
         """Takes what was read up to `position`, before any of it can finish. `failed` are finished already."""
 
+    def wait_until_idle(self, timeout: float) -> None:
+        """Waits until it has written what is finished, so that jobs do not pile up and fall out of the CPU's cache."""
+
     def restart(self, partition: Partition, offset: int) -> None:
         """Forgets all about a partition whose log was cut back, and reads it from `offset`."""
 
@@ -64,6 +67,7 @@ class Reader:
             # Reading ahead gains nothing while all models are stocked. In the end it is done anyway, to find bad
             # requests and deadlines behind a slow model, and because librdkafka's events must be served.
             self._pipeline.wait_for_demand(0.25)
+            self._writer.wait_until_idle(0.05)
             if messages := self._fetcher.read(0.05):
                 began = time.perf_counter()
                 self._sort(messages)

@@ -5,6 +5,7 @@ what has been produced, and a commit is: flush, take checkpoints, commit them.
 """
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -53,6 +54,7 @@ class Writer:
         self.group = Group(kafka, admin, on_assigned=self._open, on_revoked=self._revoke)
         self.partitions: dict[PartitionKey, Partition] = {}
         self.committed: dict[PartitionKey, Checkpoint] = {}
+        self._is_idle = threading.Event()
         self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._is_stopping = self._has_news = False
 
@@ -68,6 +70,9 @@ class Writer:
     def restart(self, partition: Partition, offset: int) -> None:
         self._events.put(bind(self._restart, partition, offset))
 
+    def wait_until_idle(self, timeout: float) -> None:
+        self._is_idle.wait(timeout)
+
     def stop(self) -> None:
         """Makes `run` write and commit what has finished so far, leave the group and return."""
         self._events.put(bind(setattr, self, "_is_stopping", True))
@@ -79,7 +84,10 @@ class Writer:
             watchdog.beat()
             with self._rewinding():
                 with suppress(Empty):
+                    if self._events.empty():
+                        self._is_idle.set()
                     event = self._events.get(timeout=_POLL_SECONDS)
+                    self._is_idle.clear()
                     self._has_news = True
                     event()
                 if self._events.empty():

@@ -195,7 +195,13 @@ class Rig(ExitStack):
 
     def _send(self, count, rate):
         producer = Producer(
-            {"bootstrap.servers": self.kafka.bootstrap_servers, "enable.idempotence": True, "log_level": 0}
+            {
+                "bootstrap.servers": self.kafka.bootstrap_servers,
+                "enable.idempotence": True,
+                "log_level": 0,
+                "reconnect.backoff.max.ms": 200,
+                "metadata.recovery.strategy": "none",
+            }
         )
         chance, sent = random.Random(0), 0
         while sent < max(count, self._due):
