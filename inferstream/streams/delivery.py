@@ -108,12 +108,10 @@ class ExactlyOnce(AtLeastOnce):
     def __init__(self, kafka: KafkaConfig, unsent_bytes: int) -> None:
         # Workers are fenced by their place in the group, so the id need not outlive the process.
         self._id = f"{kafka.group}-{uuid.uuid4()}"
-        self._is_open = self._is_initialised = False
         super().__init__(kafka, unsent_bytes)
+        self._initialise()
 
     def begin(self) -> Producer:
-        if not self._is_initialised:
-            self._initialise()
         if not self._is_open:
             self._attempt(self._producer.begin_transaction)
             self._is_open = True
@@ -145,8 +143,8 @@ class ExactlyOnce(AtLeastOnce):
         try:
             self._attempt(lambda: self._producer.init_transactions(2))
         except Rewind as error:
-            raise SetupError(f"cannot start transactions as {self._id}, which exactly_once needs: {error}") from error
-        self._is_initialised = True
+            remedy = f"it needs Write on the transactional ids that begin with {self._kafka.group}-"
+            raise SetupError(f"cannot start transactions ({error}); {remedy}") from error
 
     def _attempt(self, step: Callable[[], None]) -> None:
         while True:
@@ -158,6 +156,7 @@ class ExactlyOnce(AtLeastOnce):
                 if not error.retriable():
                     raise Rewind(error.str()) from exception
                 log.warning("Waiting for Kafka's transaction coordinator: %s", error.str())
+                self._producer.poll(0)  # raises if our login is refused
 
     def _options(self) -> dict[str, Any]:
         return super()._options() | {

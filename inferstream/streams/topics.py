@@ -21,8 +21,9 @@ log = logging.getLogger(__name__)
 
 _BROKER_DEFAULT_LIMIT = 1_048_588
 _REQUEST_SECONDS = 3
+_MISSING = "does not exist"
 _REFUSALS = {
-    KafkaError.UNKNOWN_TOPIC_OR_PART: "does not exist",
+    KafkaError.UNKNOWN_TOPIC_OR_PART: _MISSING,
     KafkaError.TOPIC_EXCEPTION: "is not a valid name",
     KafkaError.TOPIC_AUTHORIZATION_FAILED: "may not be written",
 }
@@ -72,7 +73,7 @@ class Topics:
     def prepare(self, read: Collection[str], written: Collection[str], config: TopicsConfig) -> None:
         """Creates the missing topics where that is allowed. Raises `SetupError` if any cannot be used."""
         self.learn([*read, *written])
-        missing = sorted(topic for topic in {*read, *written} if self[topic].refusal == "does not exist")
+        missing = sorted(topic for topic in {*read, *written} if self[topic].refusal == _MISSING)
         if missing and not config.create:
             raise SetupError(
                 f"these topics do not exist: {', '.join(missing)}; create them, or set `create = true` under [topics]"
@@ -81,7 +82,7 @@ class Topics:
             self._create(missing, config, max(_BROKER_DEFAULT_LIMIT, *(self[topic].limit for topic in read)))
         for topic in written:
             if refusal := self[topic].refusal:
-                raise SetupError(f"the topic {topic} {refusal}; grant this worker Write and Describe on it")
+                raise SetupError(f"the topic {topic} {refusal}; grant this worker Write and DescribeConfigs on it")
 
     def _create(self, topics: list[str], config: TopicsConfig, largest_request: int) -> None:
         # A dead letter is its request and a little more.
@@ -94,7 +95,7 @@ class Topics:
             except KafkaException as error:
                 if error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
                     raise SetupError(f"cannot create the topic {topic}: {error.args[0].str()}") from error
-        while any(self[topic].refusal == "does not exist" for topic in topics):  # Brokers hear of it a moment later.
+        while any(self[topic].refusal == _MISSING for topic in topics):  # Brokers hear of it a moment later.
             time.sleep(0.05)
             self.learn(topics)
 
@@ -117,7 +118,10 @@ class Topics:
             except KafkaException as error:
                 if error.args[0].code() not in _REFUSALS:
                     raise
-                settings = {}
+                # Without its limit, a reply that is too large would be tried for ever.
+                is_hidden = error.args[0].code() == KafkaError.TOPIC_AUTHORIZATION_FAILED
+                self._facts[topic] = TopicFacts(time.monotonic(), "hides its size limit" if is_hidden else _MISSING)
+                continue
             operations = description.authorized_operations
             is_denied = bool(operations) and not {AclOperation.WRITE, AclOperation.ALL} & set(operations)
             self._facts[topic] = TopicFacts(

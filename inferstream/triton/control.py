@@ -10,6 +10,7 @@ from inferstream.errors import SetupError
 from inferstream.schemas.names import unknown
 from inferstream.schemas.signature import Signature
 from inferstream.schemas.triton_config import TritonConfig
+from inferstream.triton.access import explain
 from inferstream.triton.endpoint import Endpoint
 from inferstream.triton.errors import TritonError, Unavailable
 
@@ -47,7 +48,7 @@ class Health(Struct, frozen=True):
 
 class Control:
     def __init__(self, url: str, config: TritonConfig) -> None:
-        self.url = url
+        self.url, self._config = url, config
         self._endpoint = Endpoint(url, config)
 
     def health(self) -> Health:
@@ -107,6 +108,8 @@ class Control:
             return self._endpoint.rpc(method, request, timeout)
         except TritonError as error:
             text = " ".join(str(error).split())
+            if refusal := explain(self.url, self._config, text):
+                raise SetupError(refusal) from error
             # Triton gives this the status of an outage, and blames polling even where there is none.
             if "explicit model load / unload is not allowed" in text:
                 raise ControlOff(
