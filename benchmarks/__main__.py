@@ -61,6 +61,12 @@ def main(
                 failures.append(name)
             else:
                 report.show(case, results[name], markdown=save)
+    print(report.summarise(chosen, results))
+    if save:
+        from benchmarks import charts
+
+        for chart in charts.save(results, Path(__file__).parents[1] / "docs"):
+            print(f"Wrote {chart}", file=sys.stderr)
     if failures:
         sys.exit(f"Failed: {', '.join(failures)}")
 

@@ -1,8 +1,11 @@
 """Every case: inferstream first, then what it is compared with, then any other rivals."""
 
+import sys
 from dataclasses import dataclass, field, replace
+from functools import partial
 
-from benchmarks.calls import Calls, Http
+from benchmarks.calls import Calls, Interface, async_client, bare_http, bare_kafka, blocking_client
+from benchmarks.commands import COMMANDS, PROGRAM, Put, Send, StartUp
 from benchmarks.contenders import (
     BYTEWAX,
     FAUST,
@@ -12,12 +15,13 @@ from benchmarks.contenders import (
     MLSERVER,
     QUIX,
     Inferstream,
+    Replay,
     Watched,
 )
 from benchmarks.drain import BusyDrain, Drain, Release
 from benchmarks.engines import BUSY_BATCH
 from benchmarks.paced import Delay, Soak
-from benchmarks.tasks import Classification, Embedding, Yolo
+from benchmarks.tasks import Classification, ClassificationByHash, Embedding, Yolo
 from benchmarks.trial import Trial
 from benchmarks.workloads import Copies, Events, Floats, MlserverRequests, Workload
 
@@ -30,7 +34,9 @@ class Case:
     ratios: dict[str, float] = field(default_factory=dict)
     """Targets for the first trial's figures, as multiples of the second's."""
     limits: dict[str, float] = field(default_factory=dict)
-    """Targets for the first trial's figures themselves."""
+    """Targets for the figures of each of our trials."""
+    margins: dict[str, float] = field(default_factory=dict)
+    """How much the first trial's figures may exceed the second's."""
 
 
 def against_loop(
@@ -49,6 +55,15 @@ def against_all(title: str, workload: Workload, shares: list[float], **ratios: f
 def against_plain(title: str, workload: Workload, ours: Inferstream = INFERSTREAM, **ratios: float) -> Case:
     """Against our own rate on the first headline workload."""
     return Case(title, {"inferstream": Drain(workload, ours), "inferstream plain": Drain(MSGPACK, INFERSTREAM)}, ratios)
+
+
+def many_against_one(title: str, interface: Interface, **ratios: float) -> Case:
+    many, one = Calls(MSGPACK, SERVING, interface, 50, 20_000), Calls(MSGPACK, SERVING, interface, 1, 1000)
+    return Case(title, {"inferstream 50 callers": many, "inferstream 1 caller": one}, ratios)
+
+
+def against_copying(title: str, count: int, size: int) -> Case:
+    return Case(title, {"inferstream": Put(count, size), "hash_and_copy": Put(count, size, "hash_and_copy.py")})
 
 
 MSGPACK, JSON, JPEG = Floats(count=600_000), Floats(count=400_000, encoding="json"), Classification(count=4000)
@@ -80,8 +95,8 @@ FEATURES = {
     "http": Case(
         "HTTP with 64 callers, against one Triton call for each request",
         {
-            "inferstream": Calls(MSGPACK, SERVING, Http(), callers=64, count=20_000),
-            "gateway": Calls(MSGPACK, GATEWAY, Http(), callers=64, count=5000),
+            "inferstream": Calls(MSGPACK, SERVING, bare_http, callers=64, count=20_000),
+            "gateway": Calls(MSGPACK, GATEWAY, bare_http, callers=64, count=5000),
         },
         {"rate": 2},
     ),
@@ -94,7 +109,7 @@ FEATURES = {
     "watched": against_plain("Metrics and status page read every second", MSGPACK, Watched(), rate=0.97),
 }
 
-WIDE = {
+SWEEP = {
     "1080p": against_loop("1920x1080 JPEG", replace(JPEG, count=1500, size=(1920, 1080)), 0.2, rate=5, per_cpu=3),
     "12-megapixels": against_loop("4000x3000 JPEG", replace(JPEG, count=400, variants=7, size=(4000, 3000)), 0.5),
     "png": against_loop("640x480 PNG", replace(JPEG, count=1200, variants=31, file="PNG"), 0.4),
@@ -144,7 +159,56 @@ WIDE = {
     ),
 }
 
+INTERFACES = {
+    "replay": against_plain("Replay, against the worker", MSGPACK, Replay(), rate=0.9),
+    "threads": many_against_one("The blocking client", blocking_client, rate=10),
+    "tasks": many_against_one("The asyncio client", async_client, rate=10),
+    "http-threads": many_against_one("The blocking client over HTTP", partial(blocking_client, over_http=True)),
+    "http-tasks": many_against_one("The asyncio client over HTTP", partial(async_client, over_http=True)),
+    "lone-call": Case(
+        "A lone call, against the raw round trip",
+        {
+            label: Calls(MSGPACK, INFERSTREAM, interface, callers=1, count=1500)
+            for label, interface in [
+                ("inferstream", blocking_client),
+                ("raw", bare_kafka),
+                ("inferstream asyncio", async_client),
+            ]
+        },
+        margins={"mean": 2},
+    ),
+    "send-rows": Case(
+        "`send` of rows, start-up included",
+        {f"inferstream {suffix}": Send(replace(JSON, count=50_000), suffix) for suffix in (".csv", ".jsonl")},
+    ),
+    "send-pictures": Case(
+        "`send` of a folder of JPEG files, start-up included, against the worker on a backlog",
+        {"inferstream send": Send(JPEG, ".jpg"), "inferstream worker": Drain(JPEG, INFERSTREAM)},
+    ),
+    "by-hash": Case(
+        "JPEG files in a store, against the same in their requests",
+        {
+            "inferstream by hash": Drain(ClassificationByHash(count=JPEG.count), INFERSTREAM),
+            "inferstream inline": Drain(JPEG, INFERSTREAM),
+        },
+    ),
+    "put-small": against_copying("`store put` of 100 kB files, start-up included", 3000, 100_000),
+    "put-large": against_copying("`store put` of 64 MB files, start-up included", 16, 64_000_000),
+    "start-up": Case(
+        "Start-up",
+        {f"inferstream {name} --help": StartUp((PROGRAM, name, "--help")) for name in COMMANDS}
+        | {"python alone": StartUp((sys.executable, "-c", ""))},
+        limits={"start": 500},
+    ),
+    "import": Case(
+        "Starting Python and importing the client",
+        {"inferstream": StartUp((sys.executable, "-c", "import inferstream.client"))},
+        limits={"start": 300},
+    ),
+}
+
 SOAK = Case("Half of full load, for a long time", {"inferstream": Soak(MSGPACK, INFERSTREAM)}, limits={"growth": 5})
 
-CASES = HEADLINE | FEATURES | WIDE | {"soak": SOAK}
-SUITES = {"headline": HEADLINE, "main": HEADLINE | FEATURES, "wide": WIDE, "all": HEADLINE | FEATURES | WIDE}
+MAIN, WIDE = HEADLINE | FEATURES, SWEEP | INTERFACES
+CASES = MAIN | WIDE | {"soak": SOAK}
+SUITES = {"headline": HEADLINE, "main": MAIN, "wide": WIDE, "all": MAIN | WIDE}

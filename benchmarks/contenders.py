@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
@@ -101,6 +101,12 @@ class Inferstream(Contender):
 
     def command(self, deployment: Deployment) -> tuple[Sequence[str | Path], Mapping[str, str]]:
         return [sys.executable, "-m", "inferstream", "worker", "--config", self.configure(deployment)], {}
+
+
+class Replay(Inferstream):
+    def command(self, deployment: Deployment) -> tuple[Sequence[str | Path], Mapping[str, str]]:
+        config = self.configure(replace(deployment, name=unique("live")))  # a replay refuses the live reply topic
+        return [sys.executable, "-m", "inferstream", "replay", "--config", config, "--to", deployment.replies[0]], {}
 
 
 class Watched(Inferstream):

@@ -77,7 +77,7 @@ class Release(Drain):
                 meter.watch(1)
                 os.kill(process.pid, signal.SIGSTOP)
                 fill(deployment, count)
-                meter.watch(0.05)
+                meter.watch()
                 start = time.time()
                 os.kill(process.pid, signal.SIGCONT)
                 with bench.profiling(process.pid):

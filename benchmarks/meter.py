@@ -15,18 +15,21 @@ class Meter:
         self._tree = [self._root]
         self._samples: list[tuple[float, float]] = []
         self._peaks: dict[int, int] = {}
+        self.watch()
 
-    def watch(self, seconds: float) -> None:
-        """Takes samples for that long, or until the process has ended."""
+    def watch(self, seconds: float = 0) -> None:
+        """Takes a sample, and more for that long, or until the process has ended."""
         end = time.monotonic() + seconds
         with suppress(psutil.NoSuchProcess, OSError):
             self._tree = [self._root, *self._root.children(recursive=True)]
             for process in self._tree:
                 for peak in re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
                     self._peaks[process.pid] = int(peak)
-            while time.monotonic() < end:
-                time.sleep(0.025)
+            while True:
                 self._samples.append((time.time(), sum(sum(process.cpu_times()[:4]) for process in self._tree)))
+                if time.monotonic() >= end:
+                    return
+                time.sleep(0.025)
 
     def figures(self, answered: int, start: float, end: float) -> dict[str, float]:
         """For that many requests, answered between two Unix times."""

@@ -1,5 +1,6 @@
 """Figures as tables, with their ratios and targets."""
 
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from rich import box
@@ -27,6 +28,8 @@ METRICS = {
     "growth": Metric("Memory growth, %", ".1f", False),
     "mean": Metric("Mean delay, ms", ".2f", False),
     "p99": Metric("p99, ms", ".0f", False),
+    "caller": Metric("Caller's CPU, µs", ",.0f", False),
+    "start": Metric("ms", ".0f", False),
     "busy": Metric("Model busy, %", ".1f"),
     "batch": Metric("Mean batch", ".1f"),
     "window": Metric("Seconds", ".1f"),
@@ -39,18 +42,24 @@ def ratio(case: Case, results: Results, name: str, metric: str) -> float | None:
     return results[name][metric] / baseline if baseline and metric in results.get(name, {}) else None
 
 
-def verdicts(case: Case, results: Results) -> list[tuple[str, bool]]:
+def verdicts(case: Case, results: Results) -> Iterator[tuple[str, bool]]:
     """Each target that these results can judge, and whether it is met."""
-    subject = next(iter(case.trials))
-    judged = [(m, ratio(case, results, subject, m), target, "x") for m, target in case.ratios.items()]
-    judged += [(m, results.get(subject, {}).get(m), target, "") for m, target in case.limits.items()]
-    found = []
-    for metric, value, target, unit in judged:
-        if value is not None:
-            heading, form, more_is_better = METRICS[metric]
-            text = f"{heading}: {value:{'.2f' if unit else form}}{unit}, target {target:g}{unit}"
-            found.append((text, value >= target if more_is_better else value <= target))
-    return found
+    first, second = [*case.trials, ""][:2]
+    if first in results and second in results:
+        for metric, target in case.ratios.items():
+            yield _verdict(metric, ratio(case, results, first, metric), target, "{:.2f}x")
+        for metric, target in case.margins.items():
+            yield _verdict(metric, results[first][metric] - results[second][metric], target, "{:+.2f}")
+    if ours := [figures for label, figures in results.items() if label.startswith("inferstream")]:
+        for metric, target in case.limits.items():
+            worst = (min if METRICS[metric].more_is_better else max)(figures[metric] for figures in ours)
+            yield _verdict(metric, worst, target, f"{{:{METRICS[metric].form}}}")
+
+
+def _verdict(metric: str, value: float, target: float, form: str) -> tuple[str, bool]:
+    heading, _, more_is_better = METRICS[metric]
+    bound, is_met = ("at least", value >= target) if more_is_better else ("at most", value <= target)
+    return f"{heading}: {form.format(value)}, target {bound} {form.format(target)}", is_met
 
 
 def show(case: Case, results: Results, *, markdown: bool) -> None:
@@ -73,3 +82,11 @@ def _cell(case: Case, results: Results, name: str, metric: str) -> str:
         return ""
     multiple = ratio(case, results, name, metric) if metric in {"rate", "per_cpu", *case.ratios} else None
     return format(results[name][metric], METRICS[metric].form) + ("" if multiple is None else f" ({multiple:.2f}x)")
+
+
+def summarise(cases: Mapping[str, Case], results: Mapping[str, Results]) -> str:
+    judged = [(name, *verdict) for name in results for verdict in verdicts(cases[name], results[name])]
+    missed = [f"- {name}: {text}" for name, text, is_met in judged if not is_met]
+    return "\n".join(
+        [f"{len(judged) - len(missed)} of {len(judged)} targets met.{' Missed:' if missed else ''}", *missed]
+    )

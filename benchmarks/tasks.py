@@ -15,7 +15,9 @@ from tokenizers import Tokenizer, Truncation
 from benchmarks import engines, pictures
 from benchmarks.rig import Model
 from benchmarks.workloads import Workload, require, require_close, values_of
+from inferstream.local.cache import cache_root
 from inferstream.local.models import minilm_onnx
+from inferstream.store import Store
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +59,8 @@ class Classification(Pictures):
 
     @property
     def rival_settings(self) -> dict[str, str]:
-        return {"WORKLOAD": "image", "UINT8": "yes" if self.uint8 else ""}
+        batch = 32 if self.size[0] < 1000 else 4  # 32 large pictures would be most of a run
+        return {"WORKLOAD": "image", "UINT8": "yes" if self.uint8 else "", "BATCH": str(batch)}
 
     def verify(self, variant: int, output: Any) -> None:
         # Decoders and filters differ by a level or two in 255, which may swap two classes that are nearly tied.
@@ -65,6 +68,17 @@ class Classification(Pictures):
         chosen = expected[int(output["category"])]
         require(chosen > expected.max() - 0.15, "wrong class")
         require(abs(np.log(output["score"]) - chosen) < 0.15, "wrong score")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassificationByHash(Classification):
+    """The pictures lie in a folder, and requests name them."""
+
+    def tables(self, requests: str, replies: str) -> dict[str, Any]:
+        return super().tables(requests, replies) | {"store": {"url": str(cache_root() / "benchmark-store")}}
+
+    def input(self, variant: int) -> dict[str, Any]:
+        return {"ref": Store(str(cache_root() / "benchmark-store")).put(self.picture(variant))}
 
 
 @cache
@@ -94,7 +108,7 @@ class Yolo(Pictures):
 
     @property
     def rival_settings(self) -> dict[str, str]:
-        return {"WORKLOAD": "yolo"}
+        return {"WORKLOAD": "yolo", "BATCH": "2"}  # its fastest
 
     def verify(self, variant: int, output: Any) -> None:
         pixels, scale, margin = pictures.letterboxed(self.picture(variant))
@@ -139,7 +153,7 @@ class Embedding(Workload):
 
     @property
     def rival_settings(self) -> dict[str, str]:
-        return {"WORKLOAD": "text", "TOKENIZER": str(self._tokenizer_file)}
+        return {"WORKLOAD": "text", "TOKENIZER": str(self._tokenizer_file), "BATCH": "32"}  # its fastest
 
     def input(self, variant: int) -> dict[str, Any]:
         return {"text": self._sentences[variant]}

@@ -16,7 +16,10 @@ SIZE, CLASSES, MIN_SCORE, IOU = 640, 80, 0.25, 0.45
 def answer(values: Sequence[bytes]) -> list[bytes]:
     requests = [msgpack.unpackb(value) for value in values]
     images = [Image.open(io.BytesIO(r["input"]["image"])).convert("RGB") for r in requests]
-    result = infer(images=np.stack([letterbox(image) for image in images]))
+    batch = np.empty((len(images), 3, SIZE, SIZE), np.float32)
+    for image, pixels in zip(images, batch, strict=True):
+        np.multiply(letterbox(image).transpose(2, 0, 1), np.float32(1 / 255), out=pixels)
+    result = infer(images=batch)
     predictions, prototypes = result.as_numpy("output0"), result.as_numpy("output1")
     return [
         msgpack.packb(reply(request, found(image, predictions[n], None if prototypes is None else prototypes[n])))
@@ -34,7 +37,7 @@ def letterbox(image: Image.Image) -> np.ndarray:
     canvas = Image.new("RGB", (SIZE, SIZE), (114, 114, 114))
     size = round(image.width * scale), round(image.height * scale)
     canvas.paste(image.resize(size, Image.Resampling.BILINEAR), (left, top))
-    return (np.asarray(canvas, np.float32) / 255).transpose(2, 0, 1)
+    return np.asarray(canvas)
 
 
 def found(image: Image.Image, predictions: np.ndarray, prototypes: np.ndarray | None) -> dict[str, Any]:
