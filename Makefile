@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --constraints constraints.txt
 EXTRAS := local,rtx,s3,schema-registry,tracing
 
-.PHONY: demo test lint bench chaos test-models test-gpu constraints
+.PHONY: demo test lint bench chaos chaos-memory test-models test-gpu constraints
 
 demo: .venv/demo
 	@$(BIN)/inferstream demo
@@ -23,6 +23,9 @@ bench: .venv/test
 
 chaos: .venv/test
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+chaos-memory: .venv/test
+	$(BIN)/python -m tests.chaos.memory
 
 test-models: .venv/test .venv-models/installed
 	$(BIN)/pytest -m models -s

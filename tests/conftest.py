@@ -7,7 +7,7 @@ from hypothesis import settings
 
 from inferstream.local.kafka import Kafka
 from inferstream.local.triton import Triton
-from tests.harness import Service
+from tests.harness import QUICK_GROUPS, Service
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -17,13 +17,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def kafka(tmp_path_factory):
-    quick_groups = {
-        "group.consumer.min.session.timeout.ms": "1000",
-        "group.consumer.session.timeout.ms": "4000",
-        "group.consumer.min.heartbeat.interval.ms": "100",
-        "group.consumer.heartbeat.interval.ms": "500",
-    }
-    with Kafka(tmp_path_factory.mktemp("kafka"), properties=quick_groups) as cluster:
+    with Kafka(tmp_path_factory.mktemp("kafka"), properties=QUICK_GROUPS) as cluster:
         yield cluster
 
 

@@ -19,6 +19,12 @@ from tritonclient.grpc import InferenceServerClient
 
 from inferstream.local.process import Process, free_port
 
+QUICK_GROUPS = {
+    "group.consumer.min.session.timeout.ms": "1000",
+    "group.consumer.session.timeout.ms": "4000",
+    "group.consumer.min.heartbeat.interval.ms": "100",
+    "group.consumer.heartbeat.interval.ms": "500",
+}
 MODEL = """
 import os, time
 import numpy as np

@@ -16,7 +16,7 @@ from inferstream.local.kafka import Kafka
 from inferstream.local.process import HOST, free_port
 from inferstream.local.triton import Triton
 from tests.chaos.checker import is_stable, judge, read_all
-from tests.harness import Service, load_model, unload_model, wait_for, write_model
+from tests.harness import QUICK_GROUPS, Service, load_model, unload_model, wait_for, write_model
 from tests.proxy import Proxy
 
 PARTITIONS = 6
@@ -34,26 +34,24 @@ MODES = {
 }
 
 
+def link_to(node):
+    """Gives a broker that has not started a second listener, which is reached through the proxy returned."""
+    link = Proxy(free_port())
+    node.properties["listeners"] += f",LINKED://{HOST}:{link.target_port}"
+    node.properties["advertised.listeners"] = f"PLAINTEXT://{HOST}:$port,LINKED://{link.url}"
+    node.properties["listener.security.protocol.map"] = "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,LINKED:PLAINTEXT"
+    return link
+
+
 class Rig(ExitStack):
     """Every fault strikes all `modes` at once. Workers reach the servers through links that can be cut."""
 
     def __init__(self, folder, modes, *, brokers, workers, seed, protocol="classic"):
         super().__init__()
         self.chance, self.recoveries = random.Random(seed), {}
-        self.kafka = Kafka(
-            folder / "kafka", brokers=brokers, properties={"group.consumer.heartbeat.interval.ms": "500"}
-        )
+        self.kafka = Kafka(folder / "kafka", brokers=brokers, properties=QUICK_GROUPS)
         self.callback(self.kafka.kill)
-        self.broker_links = [self.enter_context(Proxy(free_port())) for _ in self.kafka.nodes]
-        for node, link in zip(self.kafka.nodes, self.broker_links, strict=True):
-            node.properties["listeners"] += f",WORKERS://{HOST}:{link.target_port}"
-            node.properties |= {
-                "advertised.listeners": f"PLAINTEXT://{HOST}:$port,WORKERS://{link.url}",
-                "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,WORKERS:PLAINTEXT",
-                "group.consumer.min.heartbeat.interval.ms": "500",
-                "group.consumer.min.session.timeout.ms": "1000",
-                "group.consumer.session.timeout.ms": "4000",
-            }
+        self.broker_links = [self.enter_context(link_to(node)) for node in self.kafka.nodes]
         for name, seconds in MODELS.items():
             body = f'time.sleep({seconds})\nreturn {{"y": inputs["x"] * 2}}'
             write_model(folder / "models", name, {"x": ("INT32", [1])}, {"y": ("INT32", [1])}, body, max_batch=1024)
