@@ -6,7 +6,6 @@ from math import prod
 from typing import Annotated, Any
 
 import msgspec
-import numpy as np
 from msgspec import Meta, Raw, Struct
 
 from inferstream.schemas.encoding import DECODE, ENCODE, UNREADABLE
@@ -88,16 +87,12 @@ def fill(job: Job, inputs: list[tuple[str, Tensor]], outputs: list[str]) -> None
     if outputs:
         job.request.params = Raw(encode({"outputs": outputs}))
     job.size += len(job.request.input) + len(job.request.params)
+    job.is_spilled = True  # The protocol cannot refer to the store, so an output that is too large is an error.
 
 
 def outputs_of(job: Job) -> Mapping[str, Tensor]:
     """A tensor model's outputs. Their `data` is a flat list for a JSON job and for BYTES, and otherwise bytes."""
-    if type(job.outcome) is Raw:
-        return msgspec.convert(DECODE[job.is_json](job.outcome), dict[str, Tensor])
-    outputs = {n: write_tensor(out, job.is_json) if type(out) is np.ndarray else out for n, out in job.outcome.items()}
-    if not all(type(tensor) is Tensor for tensor in outputs.values()):
-        raise ValueError("this format has no way to refer to an output that is too large for its topic")
-    return outputs
+    return {name: out if type(out) is Tensor else write_tensor(out, job.is_json) for name, out in job.outcome.items()}
 
 
 def write_json(job: Job, version: str) -> bytes:

@@ -1,5 +1,6 @@
 """A topic of users' own events, answered with our replies."""
 
+import json
 import logging
 import time
 from codecs import BOM_UTF8
@@ -169,13 +170,22 @@ class SourceFormat(NativeFormat):
             if self.source.is_bare:
                 return {kind: value.decode("utf-8-sig") if kind == "text" else value}
             if kind == "json":
-                return self._decode(value[_SCHEMA_ID_BYTES:] if value[0] == 0 else value.removeprefix(BOM_UTF8))
+                return self._read_json(value[_SCHEMA_ID_BYTES:] if value[0] == 0 else value.removeprefix(BOM_UTF8))
             return self._decode((dict(read_headers(job.record)).get(_SCHEMA_ID_HEADER) or b"") + value)
         except (*UNREADABLE, TypeError, ValueError, OverflowError) as error:
             is_plain = isinstance(error, msgspec.DecodeError | RecursionError)
             reason = "it is not UTF-8" if isinstance(error, UnicodeError) else type(error).__name__
             reason = explain(error, "field", None) if is_plain else reason
             raise Rejected("malformed_request", f"the event cannot be read as {kind}: {reason}") from None
+
+    def _read_json(self, value: bytes) -> Any:
+        try:
+            return self._decode(value)
+        except msgspec.DecodeError:
+            if not (b"NaN" in value or b"Infinity" in value):
+                raise
+        # They are no JSON, but Python's producers write them, often in fields that the model has no use for.
+        return self._decode(msgspec.json.encode(json.loads(value, parse_constant=lambda _: None)))
 
     def _fill(self, request: Request, event: Any) -> bool:
         """Says whether the event is to be answered. Its id and `meta` come first, since an error event has them too."""

@@ -1,7 +1,6 @@
 """Where a partition is first read, when the group has no offset for it."""
 
 import time
-from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -21,13 +20,14 @@ class Starts:
 
     def offset(self, topic: str, start: Start, partition: int) -> int:
         """Raises `KafkaException` if the broker does not say."""
-        moment, place = read_start(start), TopicPartition(topic, partition)
+        moment, place = read_start(start, self._began), TopicPartition(topic, partition)
         if moment == "earliest":
             return int(OFFSET_BEGINNING)
+        self._admin.list_topics(topic, timeout=3)  # The client would not look for a partition that is new to it.
         # The end is asked for first, so that a record which arrives between the questions lies after it.
         end = self._ask(place, _SPECS.latest())
-        since = moment.timestamp() if isinstance(moment, datetime) else self._began
-        first_since = self._ask(place, _SPECS.for_timestamp(max(0, round(since * 1000))))
+        since = round(self._began * 1000) if moment == "latest" else moment
+        first_since = self._ask(place, _SPECS.for_timestamp(since))
         # A partition that was added while the worker ran is noticed late, and all that it holds is new.
         if moment == "latest" and first_since != self._ask(place, _SPECS.earliest()):
             return end
