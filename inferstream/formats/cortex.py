@@ -9,12 +9,14 @@ import msgspec
 from msgspec import Struct
 
 from inferstream.errors import SetupError
+from inferstream.formats.open_inference import outputs_of
 from inferstream.schemas.config import Config
 from inferstream.schemas.encoding import ENCODE, UNREADABLE
+from inferstream.schemas.job import Job
 from inferstream.schemas.messages import Failure, Rejected
 from inferstream.schemas.names import explain, quote
 from inferstream.schemas.signature import Signature
-from inferstream.schemas.tensor import DTYPES, Tensor, write_tensor
+from inferstream.schemas.tensor import DTYPES, Tensor
 
 _BY_HASH, _BY_CONTENT = 1, 2
 
@@ -54,12 +56,12 @@ class CortexFormat:
             input = _tensor(content, signature()) if self._takes_tensors(model) else {"image": content}
         return msgspec.Raw(ENCODE[False]({"": input} if self._takes_tensors(model) else input))
 
-    def result(self, model: str, outcome: Any) -> bytes:
+    def result(self, job: Job) -> bytes:
         """Its data is the bytes of the output tensors, one after another or, for any other task, the output as JSON."""
-        if isinstance(outcome, Failure):
+        if isinstance(outcome := job.outcome, Failure):
             data = f"{outcome.code}: {outcome.message}".encode()
-        elif self._takes_tensors(model):
-            parts = [(out if isinstance(out, Tensor) else write_tensor(out, False)).data for out in outcome.values()]
+        elif self._takes_tensors(job.model):
+            parts = [tensor.data for tensor in outputs_of(job).values()]
             data = b"".join(part if isinstance(part, bytes) else b"".join(part) for part in parts)
         else:
             data = ENCODE[True](outcome)

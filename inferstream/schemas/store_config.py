@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from inferstream.schemas.units import Duration, Location, MiB, Size
 
-_HOST = r"((\*\.)?[\w-]+(\.[\w-]+)*|\[[0-9a-fA-F:]+\])(:\d{1,5})?"
+_HOST = r"((\*\.)?[\w-]+(\.[\w-]+)*|\[[0-9a-fA-F:]+\])(:(?P<port>\d+))?"
 
 
 class StoreConfig(Struct, frozen=True, kw_only=True):
@@ -28,5 +28,6 @@ class StoreConfig(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.url is not None and "://" not in self.url and not self.url.startswith("/"):
             raise ValueError(f'`url` must be s3://bucket/prefix or a path, such as "./{self.url or "store"}"')
-        if strangers := [host for host in self.image_hosts if not re.fullmatch(_HOST, host)]:
-            raise ValueError(f"`image_hosts` takes example.com, *.example.com or host:port, not {strangers[0]!r}")
+        for host in self.image_hosts:
+            if not (match := re.fullmatch(_HOST, host)) or int(match["port"] or 0) > 65535:
+                raise ValueError(f"`image_hosts` takes example.com, *.example.com or host:port, not {host!r}")

@@ -114,10 +114,10 @@ class _Api:
             job.request.input = self._cortex.input(job.model, content, partial(self._signature, job.model))
             job.size += 2 * len(content)
             await self.calls.run(job, request)
-            result = self._encode(self._cortex.result, job.model, job.outcome)
+            result = self._encode(self._cortex.result, job)
         except Rejected as rejection:
             job = replace(job, outcome=rejection.failure)
-            result = self._cortex.result(job.model, job.outcome)
+            result = self._cortex.result(job)
         self._count(job)
         return _respond(result)
 
@@ -182,9 +182,9 @@ class _Api:
         return job
 
     @staticmethod
-    def _encode(write: Callable[..., T], *arguments: Any) -> T:
+    def _encode(write: Callable[[Job], T], job: Job) -> T:
         try:
-            return write(*arguments)
+            return write(job)
         except (TypeError, ValueError, KeyError, OverflowError, RecursionError) as error:
             raise Rejected("invalid_output", f"the output cannot be encoded: {error}") from None
 
