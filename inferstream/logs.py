@@ -19,6 +19,7 @@ from inferstream.schemas.units import Secret
 _LIBRDKAFKA = "%s [%s] %s"
 """The template with which confluent-kafka passes on each line of librdkafka's."""
 _URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]+@")
+_SENSITIVE_NAME = re.compile("auth|cookie|credential|key|pass|secret|token", re.IGNORECASE)
 # Faust logs a traceback for each fault that we report, and the others quote what callers sent.
 _SILENCED = ("faust", "mode", "opentelemetry.trace", "PIL")
 
@@ -154,9 +155,14 @@ def redact(text: str) -> str:
 def _find_secrets(value: Any) -> Iterator[str]:
     if isinstance(value, Secret):
         yield value
-    elif isinstance(value, Struct | dict | list):
-        for item in astuple(value) if isinstance(value, Struct) else value.values() if type(value) is dict else value:
+    elif isinstance(value, Struct):
+        for item in astuple(value):
             yield from _find_secrets(item)
+    elif isinstance(value, dict):
+        # Every raw option and header is typed as a secret, though most are plain words that a message may need.
+        for name, item in value.items():
+            if not isinstance(item, str) or len(item) >= 16 or _SENSITIVE_NAME.search(name):
+                yield from _find_secrets(item)
 
 
 def _stack(error: BaseException) -> str:

@@ -35,8 +35,8 @@ DELAY_SECONDS = Histogram(
     "inferstream_delay_seconds", "From a request's timestamp to its reply, once a batch.", ["model"], buckets=_SECONDS
 )
 
-incidents: collections.deque[Incident] = collections.deque(maxlen=50)
-"""The latest error events."""
+incidents: dict[tuple[str, str], Incident] = {}
+"""The latest of each model and code, so that a flood of one kind hides no other."""
 _tallies: dict[str, Tally] = collections.defaultdict(Tally)
 
 # `labels` takes several times as long as a cache does.
@@ -92,6 +92,8 @@ def take_tallies() -> dict[str, Tally]:
 
 
 def _by_model(jobs: list[Job]) -> dict[str, list[Job]]:
+    if jobs and [job.model for job in jobs].count(jobs[0].model) == len(jobs):  # usual, and twice as quick
+        return {jobs[0].model: jobs}
     groups: dict[str, list[Job]] = {}
     for model, run in groupby(jobs, attrgetter("model")):
         groups.setdefault(model, []).extend(run)
@@ -110,6 +112,6 @@ def _count_errors(errors: list[Job]) -> dict[str, int]:
         _requests(model, "error").inc(count)
         record = latest[model, code].record
         source = "HTTP" if record is None else f"{record.topic()}:{record.partition()}:{record.offset()}"
-        incidents.append(Incident(time.time(), model, code, count, source))
+        incidents[model, code] = Incident(time.time(), model, code, count, source).after(incidents.get((model, code)))
         log.warning("%d x %s%s, the last from %s", count, code, model and f" for model {model}", source)
     return failures

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _PARENT, _STATE = "traceparent", "tracestate"
-_SAMPLED = tuple(b"%x" % flags for flags in range(1, 16, 2))
+_SAMPLED = frozenset(b"13579bdf")
 """How a `traceparent` ends when the lowest bit of its flags is set."""
 _OTLP = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 
@@ -128,7 +128,7 @@ def _request_spans(jobs: list[Job], operation: str, began: float) -> "list[tuple
         for job in jobs
         if job.headers
         for name, value in job.headers
-        if name == _PARENT and value and value.endswith(_SAMPLED)
+        if name == _PARENT and value and value[-1] in _SAMPLED
     }
     spans = [
         (job, _tracer.start_span(f"{operation} {job.model}".strip(), context, *_describe(job), (), _nanoseconds(began)))

@@ -1,6 +1,7 @@
 """What a worker process says of itself. Probes, gauges and the status page are made from it. It holds no payloads."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 
 class Tally(Struct):
@@ -19,7 +20,7 @@ class Tally(Struct):
 
 
 class Incident(Struct):
-    """Error events of one kind that were written together."""
+    """A run of error events of one kind."""
 
     at: float
     model: str
@@ -27,6 +28,10 @@ class Incident(Struct):
     count: int
     source: str
     """Where the last of the requests came from."""
+
+    def after(self, earlier: "Incident | None") -> "Incident":
+        """Joins it with an earlier one of its kind, unless a minute has passed between them."""
+        return replace(self, count=self.count + earlier.count) if earlier and self.at - earlier.at < 60 else self
 
 
 class ModelState(Struct):

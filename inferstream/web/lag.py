@@ -6,11 +6,11 @@ from contextlib import suppress
 from functools import cached_property
 
 from confluent_kafka import OFFSET_BEGINNING, IsolationLevel, KafkaException, TopicPartition
-from confluent_kafka.admin import AdminClient, OffsetSpec
+from confluent_kafka.admin import OffsetSpec
 
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.schemas.report import Lag
-from inferstream.streams.clients import client_options
+from inferstream.streams.admin import Admin
 from inferstream.streams.partition import Partition, PartitionKey
 
 _REQUEST_SECONDS = 3
@@ -30,16 +30,15 @@ class LagMeter:
         self._noticed_at: dict[PartitionKey, float] = {}
 
     @cached_property
-    def _admin(self) -> AdminClient:
-        return AdminClient(client_options(self._kafka, {}))
+    def _admin(self) -> Admin:
+        return Admin(self._kafka)
 
     def refresh(self, partitions: Collection[Partition]) -> None:
-        self._admin.poll(0)  # serves its callbacks
         asked_at = time.time()
         ends = self._offsets([partition.key for partition in partitions], _END)
         try:
             if not ends:
-                self._admin.describe_cluster(request_timeout=_REQUEST_SECONDS).result()
+                self._admin.result(self._admin.client.describe_cluster(request_timeout=_REQUEST_SECONDS))
         except KafkaException:
             self.problem = f"Kafka at {', '.join(self._kafka.bootstrap_servers)} is out of reach"
             return
@@ -72,16 +71,17 @@ class LagMeter:
         """A partition that has no leader for now is left out."""
         if not keys:
             return {}
-        offsets = {}
-        answers = self._admin.list_offsets(
+        answers = self._admin.client.list_offsets(
             {TopicPartition(*key): which for key in keys},
             isolation_level=IsolationLevel.READ_COMMITTED,
             request_timeout=_REQUEST_SECONDS,
         )
-        for place, answer in answers.items():
-            with suppress(KafkaException):
-                offsets[place.topic, place.partition] = answer.result().offset
-        return offsets
+        with suppress(KafkaException):  # The first failure replaces a client that has lost its way.
+            for answer in answers.values():
+                self._admin.result(answer)
+        return {
+            (p.topic, p.partition): answer.result().offset for p, answer in answers.items() if not answer.exception()
+        }
 
 
 def oldest_by_model(partitions: Collection[Partition]) -> dict[str, float]:

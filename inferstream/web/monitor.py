@@ -109,7 +109,7 @@ class Monitor:
             models=models,
             partitions=[self._lag.measure(partition) for partition in partitions],
             memory={name: (pool.used, pool.size) for name, pool in pools.items()},
-            incidents=list(metrics.incidents.copy()),
+            incidents=list(metrics.incidents.copy().values()),
             history=self._history,
         )
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any
 
-from inferstream.schemas.report import Lag, ModelState, Report, Tally
+from inferstream.schemas.report import Incident, Lag, ModelState, Report, Tally
 
 _STEP_SECONDS, _STEPS = 2, 60
 _RECENT_SECONDS = 10
@@ -65,7 +65,6 @@ def summarise(reports: list[Report], now: float) -> dict[str, Any]:
         for name in ("", *reports[0].models)
     }
     models, partitions, overall = merge_models(reports), merge_partitions(reports), _total(recent.values())
-    incidents = sorted((incident for r in reports for incident in r.incidents), key=attrgetter("at"), reverse=True)
     return {
         "now": now,
         "chart_seconds": _STEP_SECONDS * _STEPS,
@@ -85,8 +84,16 @@ def summarise(reports: list[Report], now: float) -> dict[str, Any]:
             for name, state in models.items()
         ],
         "partitions": partitions,
-        "incidents": incidents[:20],
+        "incidents": _merge_incidents(reports)[:20],
     }
+
+
+def _merge_incidents(reports: list[Report]) -> list[Incident]:
+    merged: dict[tuple[str, str], Incident] = {}
+    for incident in sorted((incident for report in reports for incident in report.incidents), key=attrgetter("at")):
+        kind = incident.model, incident.code
+        merged[kind] = incident.after(merged.pop(kind, None))
+    return list(reversed(merged.values()))
 
 
 def _charts(steps: dict[int, list[Tally]]) -> dict[str, list[float | None]]:

@@ -31,7 +31,8 @@ def test_the_page_shows_the_worker_and_keeps_text_as_text(used, browser):
     expect(rows.last).to_contain_text("Down")
     expect(page.locator("#state")).to_have_text("Degraded")
     expect(page.locator("#partitions code")).to_have_text([f"{used.service.requests}:{n}" for n in (0, 1)])
-    expect(page.locator("#errors")).to_contain_text("unknown_model")
+    expect(page.locator("#errors tr").first).to_contain_text(re.compile("unknown_model . 300"))
+    expect(page.locator("#errors tr")).to_have_count(4)
     expect(rows.first.locator(".batch .line")).to_have_attribute("d", re.compile(r"^M\d"))
     assert page.locator("i, img").count() == 0
     assert all(url.startswith(origin) for url in fetched)

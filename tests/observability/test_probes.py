@@ -31,7 +31,12 @@ def test_an_idle_worker_is_unready_but_healthy_while_a_server_is_out_of_reach(tm
         assert measure(worker, "kafka_up") == measure(worker, "triton_up") == measure(worker, "ready") == 0
         assert worker.get("/healthz") == (200, "ok")
         assert len(worker.output().splitlines()) < 12
+
+        kafka.start()
+        triton.start()
+        worker.wait_ready()
         worker.kill()
+        kafka.kill()
 
 
 def test_a_stuck_codec_fails_the_health_check(hanging):
