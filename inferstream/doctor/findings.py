@@ -1,0 +1,30 @@
+"""What a check says."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Finding(Struct, frozen=True):
+    """A `fault` keeps requests from being answered. A `warning` may be meant."""
+
+    status: Literal["ok", "warning", "fault"]
+    subject: str
+    message: str
+    """Unless all is well, the cause and then the remedy."""
+
+
+def ok(subject: str, message: str) -> Finding:
+    return Finding("ok", subject, message)
+
+
+def warning(subject: str, message: object) -> Finding:
+    return Finding("warning", subject, " ".join(str(message).split()))
+
+
+def fault(subject: str, message: object) -> Finding:
+    return Finding("fault", subject, " ".join(str(message).split()))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
