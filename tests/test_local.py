@@ -105,9 +105,10 @@ def test_dev_serves_a_users_repository_until_ctrl_c(tmp_path):
         assert "Other-Model (tensor), alias (tensor)\n" in guide
         assert Path(re.search("Configuration +(.*)", guide)[1]).is_file()
 
-        snippet = guide[guide.index("import base64") : guide.index("Ctrl-C")] + "    break"
-        reply = json.loads(subprocess.check_output([sys.executable, "-c", snippet]))
-        assert reply["output"]["y"]["data"] == [1.0]
+        snippet = guide[guide.index("from pathlib") : guide.index("Ctrl-C")]
+        assert subprocess.check_output([sys.executable, "-c", snippet]).startswith(b"{'y': array([1.]")
+        send = re.search("echo .*", guide)[0].replace("| inferstream", f"| {sys.executable} -m inferstream")
+        assert json.loads(subprocess.check_output(send, shell=True))["output"]["y"]["data"] == [1.0]
 
         started = psutil.Process(dev.process.pid).children(recursive=True)
         regions = {m.path for child in started for m in child.memory_maps() if m.path.startswith("/dev/shm/")}

@@ -51,7 +51,7 @@ def _show_photographs(console: "Console", tour: "Tour") -> None:
     console.print(f"\n[bold]What is in the photograph?[/] [dim]ResNet-{DEMO_DEPTH}, task = classification\n")
     table = Table(box=None, show_header=False, padding=(0, 0, 1, 2))
     for path in photographs():
-        scores = [f"{top['category']:<18} {top['score']:4.0%} {_bar(top['score'])}" for top in tour.classes[path.name]]
+        scores = [f"{top.category:<18} {top.score:4.0%} {_bar(top.score)}" for top in tour.classes[path.name]]
         caption = Group(f"[bold]{path.name}[/] [dim]{PHOTOGRAPHS[path.name]}", *scores)
         table.add_row(*([_thumbnail(path)] if console.color_system and not console.no_color else []), caption)
     console.print(table)
@@ -66,9 +66,8 @@ def _show_sentences(console: "Console", tour: "Tour") -> None:
 def _show_mistake(console: "Console", tour: "Tour") -> None:
     from rich.markup import escape
 
-    error = tour.error_event["error"]
     console.print("\n[bold]And a bad request?[/] [dim]it gets an error event, and harms no other\n")
-    console.print(f"  [red]{error['code']}[/]: {escape(error['message'])}")
+    console.print(f"  [red]{tour.error.code}[/]: {escape(tour.error.message)}")
     console.print(f"  Its {len(tour.dead_letter)} bytes are kept as a dead letter.")
 
 

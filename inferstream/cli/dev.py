@@ -1,5 +1,6 @@
 """`inferstream dev`."""
 
+import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -21,17 +22,17 @@ Models         {models}
 Configuration  {config}
 Logs           {directory}
 
-Send a request from Python:
+Send a request from another terminal:
 
-import base64, json
-from kafka import KafkaConsumer, KafkaProducer
+{send}
 
-request = {request}
-producer = KafkaProducer(bootstrap_servers="{kafka}")
-producer.send("{requests}", json.dumps(request).encode()).get()
-for reply in KafkaConsumer("{replies}", bootstrap_servers="{kafka}",
-                           auto_offset_reset="earliest", consumer_timeout_ms=5000):
-    print(reply.value.decode())
+or from Python:
+
+from pathlib import Path
+from inferstream import Client
+
+with Client({path!r}) as client:
+    print(client.infer({model!r}, {input}).output)
 
 Ctrl-C stops everything and deletes the topics."""
 
@@ -74,9 +75,11 @@ def command(repository: Path | None, config: Path | None, **ports: int) -> None:
 
 def _guide(stack: "Stack") -> str:
     from inferstream.config import load_config
-    from inferstream.local.examples import example_request
+    from inferstream.local.examples import example
 
     config = load_config(stack.worker.config, {})
+    chosen = example(config, stack.triton)
+    send = ["inferstream", "send", "--config", str(stack.worker.config), chosen.model, chosen.file]
     return _GUIDE.format(
         kafka=stack.kafka.bootstrap_servers,
         triton=stack.triton.url,
@@ -84,7 +87,8 @@ def _guide(stack: "Stack") -> str:
         models=", ".join(f"{name} ({model.task})" for name, model in config.models.items()),
         config=stack.worker.config,
         directory=stack.directory,
-        request=example_request(config, stack.triton),
-        requests=next(iter(config.request_topics)),
-        replies=config.topics.replies,
+        send=(f"echo {shlex.quote(chosen.line)} | " if chosen.line else "") + shlex.join(send),
+        path=str(stack.worker.config),
+        model=chosen.model,
+        input=chosen.python,
     )

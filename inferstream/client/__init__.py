@@ -3,6 +3,7 @@
 from inferstream.client.aio import AsyncClient
 from inferstream.client.blocking import Client
 from inferstream.client.errors import (
+    CannotConnect,
     DeadlineExceeded,
     InferenceError,
     InferenceFailed,
@@ -22,6 +23,7 @@ from inferstream.client.replies import Embedding, ModelInfo, Result, read_reply
 
 __all__ = [
     "AsyncClient",
+    "CannotConnect",
     "Client",
     "DeadlineExceeded",
     "Embedding",

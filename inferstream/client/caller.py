@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from inferstream.client.errors import InferenceError, InvalidInput, MalformedRequest, NotFound, TooLarge, TransportError
 from inferstream.client.inputs import Item, Ref, as_file, by_reference, is_slow, wire_input
 from inferstream.client.replies import CUSTOM, ModelInfo
-from inferstream.client.transport import Call, Transport, WouldBlock
+from inferstream.client.transport import Call, Transport, WouldBlock, log
 from inferstream.config import load_config
 from inferstream.errors import SetupError
 from inferstream.schemas.config import Config
@@ -108,7 +108,7 @@ class Caller:
         _streams: bool = False,
         _publishes_for: str | None = None,
     ) -> Call:
-        """Sends a request. Whatever becomes of it, even at once, goes to `deliver`; only `SetupError` is raised."""
+        """Sends a request. If a reply is awaited, any failure but a `SetupError` goes to `deliver`."""
         if type(input) is Item:
             id = id if input.id is None else input.id
             meta = meta if input.meta is None else input.meta
@@ -145,15 +145,14 @@ class Caller:
             else:
                 transport.publish(call, value, key, pairs)
         except InferenceError as error:
+            if not awaits_reply:
+                call.blame(error)
+                raise
             transport.fail(call, error)
         return call
 
     def publish(self, model: str, input: Any, block: bool, reply_to: str | None, options: Options) -> None:
-        refusals: list[InferenceError | None] = []
-        call = self.start(refusals.append, model, input, block, _publishes_for=reply_to or "", **options)
-        call.deliver = self._note_published
-        if refusals and refusals[0]:
-            raise refusals[0]
+        self.start(self._note_unpublished, model, input, block, _publishes_for=reply_to or "", **options)
 
     def flush(self) -> None:
         self.transport.flush()
@@ -203,7 +202,8 @@ class Caller:
             raise TooLarge(f"the request has {len(value)} bytes, and at most {limit} can be sent{remedy}")
         return value
 
-    def _note_published(self, error: InferenceError | None) -> None:
+    def _note_unpublished(self, error: InferenceError) -> None:
+        log.error("The request %r to %s was not published: %s", error.id, error.model, error)
         self._publish_error = self._publish_error or error
 
     @cached_property

@@ -1,7 +1,8 @@
-"""Why a call has no result: one exception for each code of the contract, and two that only a client can tell."""
+"""Why a call has no result: one exception for each code of the contract, and those that only a client can tell."""
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from inferstream.errors import SetupError
 from inferstream.schemas.messages import Source
 
 if TYPE_CHECKING:
@@ -76,6 +77,10 @@ class TransportError(InferenceError):
 
     code = "transport_error"
     retryable = True
+
+
+class CannotConnect(TransportError, SetupError):
+    """Kafka is down or the settings are wrong; a client cannot tell which. The next call tries again."""
 
 
 class TextChanged(InferenceError):

@@ -29,6 +29,7 @@ class Listener:
             isolation_level="read_committed",
             auto_offset_reset="earliest",  # for when retention has passed us
             allow_auto_create_topics=False,
+            enable_auto_commit=False,
             metrics_enabled=False,
             max_poll_records=5000,
             retry_backoff_ms=10,  # `poll` sleeps this long if a fetch completes just as it begins.
@@ -69,7 +70,7 @@ class Listener:
         else:
             log.warning("Cannot read the replies on %s: %s", self._own.topic, error)
             if not isinstance(error, RetriableError):
-                self._transport.finish_all(f"cannot read the replies on {self._own.topic}: {error}")
+                self._transport.fail_all(f"cannot read the replies on {self._own.topic}: {error}")
             self._stopping.wait(0.5)
 
     def _stop_watching(self) -> None:

@@ -10,7 +10,7 @@ import msgspec
 import urllib3
 
 from inferstream.client.errors import InferenceError, TransportError
-from inferstream.client.replies import ModelInfo, read_reply
+from inferstream.client.replies import ModelInfo, read_reply, unwrap
 from inferstream.client.transport import Call, Headers, Transport
 from inferstream.errors import SetupError
 
@@ -68,16 +68,14 @@ class HttpTransport(Transport):
                 time.sleep(pause * random.uniform(0.5, 1))
                 pause = min(2 * pause, 1)
         except Exception as error:
-            self.finish(call.token, error if isinstance(error, InferenceError) else TransportError(str(error)))
+            self.fail(call, error if isinstance(error, InferenceError) else TransportError(str(error)))
         finally:
             self.release(len(value))
 
     def _look_up(self, method: str, path: str, body: bytes | None = None) -> Any:
         response = self._request(method, path, body, {}, _LOOK_UP_SECONDS)
         if response.status != 200:
-            error = read_reply(response.data)
-            assert isinstance(error, InferenceError)
-            raise error
+            unwrap(read_reply(response.data))
         return response.json()
 
     def _request(

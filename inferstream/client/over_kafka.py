@@ -1,6 +1,9 @@
 """Requests out, through kafka-python's producer."""
 
+import atexit
+import os
 import random
+import time
 from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,7 +13,7 @@ from kafka.admin import ConfigResource, ConfigResourceType
 from kafka.errors import KafkaError, MessageSizeTooLargeError, UnknownTopicOrPartitionError, for_code
 from kafka.partitioner import DefaultPartitioner
 
-from inferstream.client.errors import InferenceError, TooLarge, TransportError
+from inferstream.client.errors import CannotConnect, InferenceError, TooLarge, TransportError
 from inferstream.client.listener import CORRELATION_HEADER, Listener
 from inferstream.client.transport import Call, Headers, Transport, WouldBlock
 from inferstream.errors import SetupError
@@ -54,37 +57,43 @@ class KafkaTransport(Transport):
         self._limits: dict[str, int] = {}
         """For the request topics that are ready for use."""
         self._producer: Any = None
+        self._failed: Any = None
+        """The last producer that failed to deliver. kafka-python's then fails all else, and has to be replaced."""
         self._listener: Listener | None = None
         self._routing: Headers = []
         self._has_published = False
+        self._problem, self._retry_at = "", 0.0
 
     def prepare(self, model: str | None, *, awaits_reply: bool, block: bool = True) -> int:
         self._check_open()
         topic = self._topic_for(model)
-        if topic not in self._limits or (awaits_reply and not self._listener):
+        limit = self._limits.get(topic)
+        if limit is None or self._failed is self._producer or (awaits_reply and not self._listener):
             if not block:
                 raise WouldBlock
             with self._setting_up:
+                if time.monotonic() < self._retry_at:  # Callers that queued behind a vain attempt do not repeat it.
+                    raise CannotConnect(self._problem)
                 try:
                     self._connect(topic, awaits_reply)
+                    limit = self._limits[topic]
                 except KafkaError as error:
                     servers = ", ".join(self._config.kafka.bootstrap_servers)
-                    raise SetupError(f"cannot reach Kafka at {servers}: {error}") from error
-        return self._limits[topic]
+                    self._problem, self._retry_at = f"cannot reach Kafka at {servers}: {error}", time.monotonic() + 1
+                    raise CannotConnect(self._problem) from error
+        return limit
 
     def send(self, call: Call, value: bytes, key: bytes | None, headers: Headers) -> None:
         headers = [*headers, (CORRELATION_HEADER, call.token), *self._routing]
-        self._produce(call, value, key, headers).add_errback(self._on_refusal, call.token)
+        self._produce(call, value, key, headers)
 
     def publish(self, call: Call, value: bytes, key: bytes | None, headers: Headers) -> None:
-        """The call's outcome is None once the broker has the request."""
+        """The call has an outcome only if the broker does not take its request."""
         self._has_published = True
-        sent = self._produce(call, value, key, headers)
-        sent.add_callback(lambda _: call.deliver(None))
-        sent.add_errback(lambda error: call.deliver(call.blame(_explain(error))))
+        self._produce(call, value, key, headers)
 
     def flush(self) -> None:
-        if self._has_published and not self._is_closed:
+        if self._has_published and not self._is_closed and self._process == os.getpid():
             self._producer.flush()
 
     def close(self) -> None:
@@ -92,22 +101,31 @@ class KafkaTransport(Transport):
         with self._setting_up:
             if self._listener:
                 self._listener.stop()
-            if self._producer:
-                try:
-                    self._producer.close(timeout=1)
-                except KafkaError:  # What is left was for calls that have ended.
-                    self._producer._sender.force_close()
+            self._close_producer()
 
-    def _produce(self, call: Call, value: bytes, key: bytes | None, headers: Headers) -> Any:
+    def _produce(self, call: Call, value: bytes, key: bytes | None, headers: Headers) -> None:
+        producer = self._producer
         try:
-            sent = self._producer.send(self._topic_for(call.model), value, key, headers)
+            sent = producer.send(self._topic_for(call.model), value, key, headers)
         except BaseException as error:
             self.release(len(value))
             raise _explain(error) if isinstance(error, KafkaError) else error from None
-        return sent.add_both(partial(self.release, len(value)))
+        sent.add_both(partial(self._on_sent, producer, call, len(value)))
 
-    def _on_refusal(self, token: bytes, error: Exception) -> None:
-        self.finish(token, _explain(error))
+    def _on_sent(self, producer: Any, call: Call, size: int, outcome: object) -> None:
+        self.release(size)
+        if isinstance(outcome, BaseException):
+            if producer is self._producer:
+                self._failed = producer
+            self.fail(call, _explain(outcome))
+
+    def _close_producer(self) -> None:
+        atexit.unregister(self.flush)
+        if self._producer:
+            try:
+                self._producer.close(timeout=1)
+            except KafkaError:  # When its flush times out, `close` leaves its thread running.
+                self._producer._sender.force_close()
 
     def _topic_for(self, model: str | None) -> str:
         topic = self._own_topics.get(model or "") or next(iter(self._config.topics.requests), None)
@@ -118,13 +136,15 @@ class KafkaTransport(Transport):
     def _connect(self, topic: str, awaits_reply: bool) -> None:
         options = _CONNECTING | self._config.kafka.kafka_python_options()
         needed = [topic, self._reply_topic] if awaits_reply else [topic]
-        if not all(isinstance(self._topics.get(name), _Topic) for name in needed):
+        if self._producer is self._failed or not all(isinstance(self._topics.get(name), _Topic) for name in needed):
             names = {*self._config.request_topics, self._reply_topic, self._config.topics.replies}
             self._topics = _describe(options, sorted(names))
         usable = {name: facts for name, facts in self._topics.items() if isinstance(facts, _Topic)}
         if problems := [self._topics[name] for name in needed if name not in usable]:
             raise SetupError(problems[0])
-        if not self._producer:
+        if self._producer is self._failed:
+            self._close_producer()
+            self._limits = {}
             self._producer = KafkaProducer(
                 **options,
                 partitioner=_InRuns(),
@@ -135,6 +155,7 @@ class KafkaTransport(Transport):
                 allow_auto_create_topics=False,
                 metrics_enabled=False,
             )
+            atexit.register(self.flush)  # kafka-python's own handler, which runs after ours, waits only a second.
         if topic not in self._limits:
             self._producer.partitions_for(topic)
             self._limits[topic] = usable[topic].limit - _FRAMING

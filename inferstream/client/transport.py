@@ -44,6 +44,7 @@ class Call(Struct, gc=False):
     token: bytes = b""
     started: float = 0
     ended: float = 0
+    is_expected: bool = False
     size: int = 0
     """The bytes of its request, and then of its reply if that is larger."""
 
@@ -102,7 +103,7 @@ class Transport(ABC):
                 self._room.wait(0.05)
             self._unsent += size
 
-    def release(self, request_size: int, *_: object) -> None:
+    def release(self, request_size: int) -> None:
         with self._room:
             self._unsent -= request_size + _REQUEST_OVERHEAD
             if self._unsent < UNSENT_BYTES // 2:
@@ -110,11 +111,12 @@ class Transport(ABC):
 
     def expect(self, call: Call) -> None:
         """Comes before the request is sent, so that even a reply that comes at once finds its call."""
+        call.is_expected = True
         self._calls[call.token] = call
         if call.expiry < self._next_expiry:
             self._alarm.set()
         if self._is_closed:
-            self.finish(call.token, TransportError("the client is closed"))
+            self.fail(call, TransportError("the client is closed"))
 
     def forget(self, call: Call) -> None:
         self._calls.pop(call.token, None)
@@ -131,24 +133,19 @@ class Transport(ABC):
             self._loaders.submit(self._receive_stored, call, value)
         return True
 
-    def finish(self, token: bytes, error: InferenceError) -> None:
-        if call := self._calls.get(token):
-            self._settle(call, call.blame(error))
-
     def fail(self, call: Call, error: InferenceError) -> None:
-        """Like `finish`, for a call that may not be expected yet."""
-        if self._calls.pop(call.token, None) or not call.ended:
-            call.ended = time.monotonic()
-            call.deliver(call.blame(error))
+        """Ends a call, unless it has ended or was forgotten."""
+        if not call.is_expected or self._calls.pop(call.token, None):
+            self._deliver(call, call.blame(error))
 
-    def finish_all(self, reason: str) -> None:
-        for token in list(self._calls):
-            self.finish(token, TransportError(reason))
+    def fail_all(self, reason: str) -> None:
+        for call in list(self._calls.values()):
+            self.fail(call, TransportError(reason))
 
     def close(self) -> None:
         self._is_closed = True
         self._alarm.set()
-        self.finish_all("the client was closed before the reply came")
+        self.fail_all("the client was closed before the reply came")
         self._loaders.shutdown(wait=False, cancel_futures=True)
 
     def _check_open(self) -> None:
@@ -164,12 +161,13 @@ class Transport(ABC):
 
     def _settle(self, call: Call, outcome: Outcome) -> None:
         is_partial = type(outcome) is Result and outcome.sequence is not None
-        if call.wants_partials if is_partial else self._calls.pop(call.token, None):
-            call.ended = time.monotonic()
-            try:
-                call.deliver(outcome)
-            except Exception:
-                log.exception("The callback of a call failed")
+        is_wanted = call.wants_partials if is_partial else self._calls.pop(call.token, None) is not None
+        if is_wanted:
+            self._deliver(call, outcome)
+
+    def _deliver(self, call: Call, outcome: Outcome) -> None:
+        call.ended = time.monotonic()
+        call.deliver(outcome)
 
     def _receive_stored(self, call: Call, value: bytes) -> None:
         def load(ref: str) -> bytes:
@@ -180,8 +178,8 @@ class Transport(ABC):
 
         try:
             self._settle(call, read_reply(value, call.task, load))
-        except InferenceError as error:
-            self.finish(call.token, error)
+        except Exception as error:
+            self.fail(call, error if isinstance(error, InferenceError) else TransportError(str(error)))
 
     def _expire(self) -> None:
         while not self._is_closed:
@@ -190,7 +188,7 @@ class Transport(ABC):
             now, earliest = time.monotonic(), inf
             for call in list(self._calls.values()):
                 if call.expiry <= now:
-                    self.finish(call.token, DeadlineExceeded(f"no reply within {call.timeout:g} s{self._hint()}"))
+                    self.fail(call, DeadlineExceeded(f"no reply within {call.timeout:g} s{self._hint()}"))
                 else:
                     earliest = min(earliest, call.expiry)
             self._next_expiry = earliest

@@ -13,7 +13,7 @@ class Window:
         self._patience = (60 if timeout is None else timeout) / 4
         self._most = most or _MOST_CALLS
         self._usual_bytes = 1.0
-        self.size = min(8, self._most)
+        self.size = min(4, self._most)
 
     def note(self, seconds: float, size: int) -> None:
         """Takes account of a call that has ended."""

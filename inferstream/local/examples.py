@@ -1,36 +1,52 @@
-"""A request that a configured model accepts, as Python source for a person to paste."""
+"""An input that a configured model accepts, for a person to paste."""
 
+import json
 from math import prod
+from typing import NamedTuple
 
+import numpy as np
 from tritonclient.grpc import model_config_pb2
 
 from inferstream.local.triton import Triton
 from inferstream.schemas.config import Config
 from inferstream.schemas.model_config import ModelConfig
 
-_IMAGE = '{"image": base64.b64encode(open("photo.jpg", "rb").read()).decode()}'
+_MOST_TYPED = 40
+"""The most numbers that are still readable on a command line."""
 
 
-def example_request(config: Config, triton: Triton) -> str:
+class Example(NamedTuple):
+    model: str
+    python: str
+    line: str = ""
+    """The same input for `send`, unless it takes a file."""
+    file: str = "-"
+
+
+def example(config: Config, triton: Triton) -> Example:
     """Prefers a model for which the person needs no file."""
-    inputs = {name: _input(name, model, triton) for name, model in config.models.items()}
-    name = min(inputs, key=lambda name: inputs[name] == _IMAGE)
-    return f'{{"model": "{name}", "input": {inputs[name]}}}'
+    examples = [_example(name, model, triton) for name, model in config.models.items()]
+    return min(examples, key=lambda example: (not example.line, example.python.startswith("Path")))
 
 
-def _input(name: str, model: ModelConfig, triton: Triton) -> str:
-    if model.task in ("text_generation", "text_to_image"):
-        return '{"prompt": "A lighthouse at dawn"}'
+def _example(name: str, model: ModelConfig, triton: Triton) -> Example:
+    if model.task in ("text_generation", "text_to_image") or model.tokenizer:
+        text = "Where is my parcel?" if model.tokenizer else "A lighthouse at dawn"
+        return Example(name, repr(text), text)
     if model.task != "tensor":
-        return '{"text": "Where is my parcel?"}' if model.tokenizer else _IMAGE
+        return Example(name, 'Path("photo.jpg")', file="photo.jpg")
     with triton.client() as client:
         specs = client.get_model_config(model.triton_model or name).config.input
-    tensors = []
+    tensors, zeros = [], {}
     for spec in specs:
-        datatype = model_config_pb2.DataType.Name(spec.data_type).removeprefix("TYPE_").replace("STRING", "BYTES")
-        shape = [abs(dim) for dim in spec.dims]
-        zero = {"BYTES": '""', "BOOL": "False"}.get(datatype, "0")
-        tensors.append(
-            f'"{spec.name}": {{"datatype": "{datatype}", "shape": {shape}, "data": [{zero}] * {prod(shape)}}}'
-        )
-    return f"{{{', '.join(tensors)}}}"
+        zero = {model_config_pb2.TYPE_STRING: "", model_config_pb2.TYPE_BOOL: False}.get(spec.data_type, 0)
+        shape, source = [abs(dim) for dim in spec.dims], repr(zero)
+        for length in reversed(shape):
+            source = f"[{source}] * {length}"
+        tensors.append(f"{spec.name!r}: {source}")
+        if prod(shape) <= _MOST_TYPED:
+            zeros[spec.name] = np.full(shape, zero).tolist()
+    python = f"{{{', '.join(tensors)}}}"
+    if len(zeros) < len(specs):
+        return Example(name, python, file="input.npy" if len(specs) == 1 else "inputs.jsonl")
+    return Example(name, python, json.dumps(zeros))

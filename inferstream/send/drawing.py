@@ -5,6 +5,8 @@ import colorsys
 import io
 import re
 import zlib
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +99,7 @@ class _Canvas:
         self.picture = self.picture.convert("RGB")
         self._pen = ImageDraw.Draw(self.picture)
         self._stroke = max(round(max(upright.size) / 300), 1)
-        self._font = ImageFont.load_default(max(7 * self._stroke, 10))
+        self._font = _font(max(7 * self._stroke, 10))
         self._line_height = max(9 * self._stroke, 13)
 
     def mask(self, rle: str, box: BoundingBox, colour: Colour) -> None:
@@ -129,6 +131,15 @@ class _Canvas:
     def legend(self, entries: list[tuple[str, Colour]]) -> None:
         for row, (text, colour) in enumerate(entries, 1):
             self.label(text, 0, row * self._line_height, colour)
+
+
+@cache
+def _font(size: int) -> Any:
+    """Pillow's own has little more than ASCII, so the usual one of Linux, macOS or Windows is preferred."""
+    for name in "DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf":
+        with suppress(OSError):
+            return ImageFont.truetype(name, size)
+    return ImageFont.load_default(size)
 
 
 def _colour_of(item: Any, index: int) -> Colour:

@@ -27,6 +27,7 @@ _TABLES, _JSON_LINES = {".csv", ".tsv"}, {".jsonl", ".ndjson"}
 _DATA = {".json", *_JSON_LINES, *_TABLES}
 _IN_FOLDERS = {"images": _IMAGES, "either": _IMAGES | {".txt"}, "text": _DATA | {".txt"}, "numbers": _DATA | {".npy"}}
 _OTHER_FORMATS = {".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".docx", ".pdf", ".npz", ".zip", ".gz"}
+_LIKELY = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 _LARGEST_JSON = 256 * MiB
 _UNDECODED = re.compile("[\udc80-\udcff\0]")
 _ONE_DOCUMENT = re.compile(r"\s*(?:[{[]\s*$|\[\s*{)")
@@ -94,11 +95,10 @@ def _natural(path: Path) -> list[Any]:
 
 def _lines(file: Any, reading: Reading, note: Note) -> Iterator[str]:
     buffered = io.BufferedReader(file, MiB)
-    likely = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-    encoding = reading.encoding or chardet.detect(buffered.peek(), max_bytes=MiB, include_encodings=likely)["encoding"]
+    encoding = reading.encoding or chardet.detect(buffered.peek(), max_bytes=MiB, include_encodings=_LIKELY)["encoding"]
     if not reading.encoding and encoding == "Windows-1252":
         note("not UTF-8, so read as Windows-1252; --encoding names another")
-    text = io.TextIOWrapper(buffered, encoding or "utf-8", "surrogateescape")
+    text = io.TextIOWrapper(buffered, "utf-8" if encoding in (None, "ascii") else encoding, "surrogateescape")
     for number, line in enumerate(iter(partial(text.readline, reading.limit + 1), ""), 1):
         if len(line) > reading.limit:
             raise ValueError(f"line {number} is longer than the limit of {reading.limit} bytes; the rest was not read")

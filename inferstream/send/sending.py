@@ -4,14 +4,18 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from inferstream.client import Client, InferenceError, Item, Result
+from inferstream.client import Client, DeadlineExceeded, InferenceError, Item, ReplyTopicRefused, Result, TransportError
+from inferstream.errors import SetupError
 from inferstream.schemas.encoding import ENCODE
 from inferstream.send.entries import Entry
+
+_HOPELESS = 4
 
 
 def send(
     client: Client, model: str, entries: Iterable[Entry], **options: Any
 ) -> Iterator[tuple[Entry, Result | InferenceError]]:
+    """Raises `SetupError` rather than let every input of a long file wait for a worker that is not there."""
     sent: deque[Entry] = deque()
 
     def items() -> Iterator[Item]:
@@ -19,8 +23,16 @@ def send(
             sent.append(entry)
             yield Item(entry.input, entry.id)
 
+    unanswered = 0
     for outcome in client.map(model, items(), return_errors=True, **options):
-        yield sent.popleft(), outcome
+        entry = sent.popleft()
+        yield entry, outcome
+        if isinstance(outcome, DeadlineExceeded | ReplyTopicRefused | TransportError):
+            unanswered += 1
+        elif not isinstance(entry.input, InferenceError):
+            unanswered = 0
+        if unanswered == _HOPELESS:
+            raise SetupError(f"stopped at {entry.id}, after {_HOPELESS} inputs in a row got no answer: {outcome}")
 
 
 def reply_line(outcome: Result | InferenceError) -> bytes:
