@@ -4,6 +4,7 @@ import re
 import time
 from datetime import UTC, datetime
 
+from inferstream.errors import SetupError
 from inferstream.schemas.names import quote
 
 _UNITS = {"ms": 0.001, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
@@ -20,6 +21,22 @@ def parse_time(text: str, now: float | None = None) -> int:
         return max(0, round(_seconds(typed, now) * 1000))
     except (ValueError, OverflowError) as error:
         raise ValueError(f"{quote(typed)} {error}; {_ADVICE}") from None
+
+
+def parse_span(since: str | None, until: str | None) -> tuple[int | None, int | None]:
+    """Reads the options --since and --until."""
+    now = time.time()
+
+    def read(option: str, text: str | None) -> int | None:
+        try:
+            return None if text is None else parse_time(text, now)
+        except ValueError as error:
+            raise SetupError(f"{option} {error}") from None
+
+    first, last = read("--since", since), read("--until", until)
+    if first is not None and last is not None and first > last:
+        raise SetupError(f"--since ({show_time(first)}) is after --until ({show_time(last)})")
+    return first, last
 
 
 def show_time(ms: int) -> str:

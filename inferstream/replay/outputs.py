@@ -1,0 +1,157 @@
+"""Outputs other than a topic."""
+
+import fcntl
+import os
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from mmap import ACCESS_READ, mmap
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from confluent_kafka import TopicPartition
+from msgspec import UNSET, Raw, Struct
+from msgspec.structs import replace
+
+from inferstream import metrics
+from inferstream.codecs.compare import array_of
+from inferstream.errors import SetupError
+from inferstream.formats.base import source_of
+from inferstream.formats.plain import for_json
+from inferstream.schemas.encoding import DECODE, ENCODE
+from inferstream.schemas.job import Job
+from inferstream.schemas.messages import Failure, Source
+from inferstream.schemas.outputs import Embedding
+from inferstream.schemas.tensor import Tensor, json_bytes
+from inferstream.streams.delivery import Offsets
+
+COMMIT_SECONDS = 0.2
+"""Commits are how a replay sees its progress and its end, so they come sooner than a worker's."""
+
+
+class Output(ABC):
+    """Stands in for both the `Outbox` and the delivery of a `Writer`, whose thread alone calls it."""
+
+    commit_seconds = COMMIT_SECONDS
+
+    @abstractmethod
+    def answer(self, jobs: list[Job]) -> None: ...
+
+    def commit(self, offsets: list[TopicPartition], group: Offsets, *, wait: bool) -> None:
+        if offsets:
+            group.commit(offsets, wait=wait)
+
+    def is_too_large(self, job: Job) -> bool:
+        return False
+
+    def _nothing(self, *_: Any) -> None:  # noqa: B027
+        pass
+
+    answer_in_part = hurry = flush = reset = close = _nothing
+
+
+def failure_of(job: Job) -> Failure | None:
+    """As its error event would give it: a format may withhold the details."""
+    if type(job.outcome) is not Failure:
+        return None
+    next(job.track.format.error(job), None)
+    return job.outcome
+
+
+def is_tombstone(job: Job) -> bool:
+    return job.sink is None and type(job.outcome) is not Failure
+
+
+class _Line(Struct, gc=False):
+    id: str | int | None
+    status: str
+    model: str | None
+    key: Any
+    source: Source
+    version: Any = UNSET
+    output: Any = UNSET
+    error: Any = UNSET
+    meta: Any = UNSET
+
+
+class JsonLines(Output):
+    """Appends a line for each reply to a file, or to standard output for the path `-`."""
+
+    def __init__(self, path: Path, *, is_new: bool) -> None:
+        self._path, self._is_file = path, False
+        with self._explained():
+            self._file = sys.stdout.buffer if str(path) == "-" else path.open("ab")
+            if str(path) != "-" and path.is_file():
+                self._is_file = True
+                self._claim(is_new)
+
+    def answer(self, jobs: list[Job]) -> None:
+        with self._explained():
+            self._file.write(b"\n".join([*map(_line, jobs), b""]))
+        metrics.answered(jobs, [job for job in jobs if type(job.outcome) is Failure])
+
+    def flush(self, *_: Any) -> None:
+        with self._explained():
+            self._file.flush()
+            if self._is_file:
+                os.fsync(self._file)
+
+    def _claim(self, is_new: bool) -> None:
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SetupError(f"another replay is writing {self._path}; give each process a file of its own") from None
+        if not self._path.stat().st_size:
+            return
+        if is_new:
+            raise SetupError(f"{self._path} exists; remove it, choose another, or resume its replay with --name")
+        with self._path.open("rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as content:
+            whole = content.rfind(b"\n") + 1
+            is_torn = b'{"id":'.startswith(content[whole : whole + 6])
+        if not is_torn:
+            raise SetupError(f"{self._path} is not the output of a replay; choose another file")
+        self._file.truncate(whole)  # A process that was killed may have left half a line.
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise SetupError(f"cannot write {self._path}: {error.strerror}") from error
+
+
+def _line(job: Job) -> bytes:
+    request, key = job.request, job.key
+    line = _Line(request.id, "ok", job.model or request.model, key and json_bytes(key), source_of(job.record))
+    if request.meta:
+        line.meta = for_json(DECODE[job.is_json](request.meta)) if not job.is_json else _on_one_line(request.meta)
+    if failure := failure_of(job):
+        line.status, line.error = "error", failure
+    elif is_tombstone(job):
+        line.status = "tombstone"
+    else:
+        line.version, line.output = job.version, job.outcome if job.is_json else with_lists(job.outcome)
+    try:
+        return ENCODE[True](line)
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        job.outcome = Failure("invalid_output", f"the output cannot be encoded: {error}")
+        return ENCODE[True](replace(line, status="error", version=UNSET, output=UNSET, error=job.outcome))
+
+
+def _on_one_line(meta: Raw) -> Raw:
+    return Raw(msgspec.json.format(meta, indent=-1))
+
+
+def with_lists(output: Any) -> Any:
+    """An output that was made for MessagePack, with its tensors as a JSON reply has them."""
+    if type(output) is Tensor:
+        return array_of(output)
+    if type(output) is dict:
+        if output.keys() == {"datatype", "shape", "data"} and type(output["datatype"]) is str:
+            return array_of(Tensor(**output))
+        return {name: with_lists(value) for name, value in output.items()}
+    if type(output) is Embedding:
+        return replace(output, embedding=with_lists(output.embedding))
+    return with_lists(DECODE[False](output)) if type(output) is Raw else output

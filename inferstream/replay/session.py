@@ -1,0 +1,96 @@
+"""One process's part in a replay, from its options to its totals."""
+
+import re
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+from threading import Event
+
+from inferstream import metrics
+from inferstream.errors import SetupError
+from inferstream.replay import plan as plans
+from inferstream.replay.comparison import Comparison, targets_of
+from inferstream.replay.order import Order, Target
+from inferstream.replay.outputs import JsonLines, Output
+from inferstream.replay.routes import formats_of
+from inferstream.replay.run import Replay, check_models, config_for, positions
+from inferstream.schemas.config import Config
+from inferstream.schemas.report import Tally
+from inferstream.schemas.times import parse_span
+from inferstream.schemas.topic import TOPIC_NAME
+from inferstream.streams.log import Log
+
+
+class Session:
+    """Making one changes nothing on Kafka. Its methods raise `KafkaException`; see `streams.log.explained`."""
+
+    def __init__(
+        self, config: Config, order: Order, *, name: str | None, compare: tuple[str, str] | None, is_partial: bool
+    ) -> None:
+        """A `name` that has been used before continues that replay, whose options may then be left out."""
+        if name is not None and not re.fullmatch(r"[A-Za-z0-9_-]{1,100}", name):
+            raise SetupError("--name takes up to 100 letters, digits, dashes and underscores")
+        for topic in (*order.topic, *([] if order.to is None else [order.to])):
+            if not re.fullmatch(TOPIC_NAME, topic):
+                raise SetupError(f"{topic!r} is not a topic's name")
+        parse_span(order.since, order.until)  # A mistyped time needs no broker to be refused.
+        self.name, self._is_named, self._compare = name or secrets.token_hex(4), name is not None, compare
+        self._plan_group = f"{config.kafka.group}.replay.{self.name}"
+        self._log = Log(config.kafka)
+        earlier = plans.recall(self._log, self._plan_group) if name else None
+        self.is_new = earlier is None
+        order = earlier.order if earlier and order == Order() else order
+        named = [] if order.model is None else [Target.parse(order.model, config)]
+        self._targets = targets_of(config, compare) if compare else named
+        self._formats = formats_of(config, order, self._targets)
+        self._config = config_for(config, self._formats, self._targets)
+        self.plan = earlier or plans.resolve(self._log, order, self._formats, is_partial=is_partial)
+        self._require(order)
+        self.left = self.plan.left(positions(self._log, self._group) if earlier else {})
+        if earlier:
+            plans.check_rest(self._log, self.left, is_partial=is_partial)
+        self.tallies: dict[str, Tally] = {}
+        """What this process has done, by model."""
+
+    def open_file(self, path: Path) -> Output:
+        return JsonLines(path, is_new=self.is_new)
+
+    def open_comparison(self, tolerance: float | None) -> Comparison:
+        assert self._compare
+        return Comparison(self._compare, self._targets[0], self.plan, tolerance)
+
+    def begin(self) -> None:
+        """Records the plan, once it is clear that it can be carried out."""
+        check_models(self._config, are_named=bool(self._targets))
+        if self.is_new and not self._compare:
+            order = self.plan.order
+            self.plan = plans.record(self._log, self._plan_group, self.plan, is_contested=self._is_named)
+            self._require(order)
+
+    def run(self, output: Output | None, rate: float | None, stop: Event, on_progress: Callable[[int], None]) -> bool:
+        """Says whether the whole plan is done. `on_progress` is told how many of its offsets are."""
+        replay = Replay(self._config, self._formats, self.plan, group=self._group, output=output, rate=rate)
+        if isinstance(output, Comparison):
+            output.release = replay.pipeline.release
+        done = 0
+        replay.start()
+        try:
+            for done in replay.follow(self._log):
+                on_progress(done)
+                if stop.is_set():
+                    break
+        finally:
+            replay.stop()
+        self.tallies = metrics.take_tallies()
+        return done == self.plan.size
+
+    @property
+    def _group(self) -> str:
+        return f"{self._plan_group}.{self.plan.id}"
+
+    def _require(self, order: Order) -> None:
+        if order != self.plan.order:
+            raise SetupError(
+                f"the replay {self.name} was begun with {self.plan.order}, not {order}; "
+                "give the same options or none to continue it, or choose another --name"
+            )

@@ -1,0 +1,178 @@
+"""Topics as a command sees them: read outside any group, and with an error where the worker would wait."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from confluent_kafka import (
+    Consumer,
+    ConsumerGroupTopicPartitions,
+    IsolationLevel,
+    KafkaError,
+    KafkaException,
+    TopicCollection,
+    TopicPartition,
+)
+from confluent_kafka.admin import OffsetSpec
+
+from inferstream.errors import SetupError
+from inferstream.reach import why_kafka_fails
+from inferstream.schemas.kafka_config import KafkaConfig
+from inferstream.schemas.messages import Source
+from inferstream.streams.admin import Admin
+from inferstream.streams.clients import consumer_options
+from inferstream.streams.partition import PartitionKey
+
+EARLIEST, LATEST = -2, -1
+"""In place of a time, as in Kafka's protocol."""
+
+_PATIENCE_SECONDS = 10
+
+
+@contextmanager
+def explained(kafka: KafkaConfig) -> Iterator[None]:
+    try:
+        yield
+    except KafkaException as exception:
+        error = exception.args[0]
+        if error.code() in (KafkaError._TIMED_OUT, KafkaError._TRANSPORT):
+            raise SetupError(why_kafka_fails(kafka)) from exception
+        raise SetupError(f"Kafka refused: {error.str()}") from exception
+
+
+class Log:
+    """Its methods raise `KafkaException`; see `explained`."""
+
+    def __init__(self, kafka: KafkaConfig) -> None:
+        self.kafka = kafka
+        self.admin = Admin(kafka)
+
+    def partitions(self, topic: str) -> list[PartitionKey]:
+        """There are none if the topic does not exist."""
+        described = self.admin.client.describe_topics(TopicCollection([topic]), request_timeout=_PATIENCE_SECONDS)
+        try:
+            return [(topic, number) for number in range(len(self.admin.result(described[topic]).partitions))]
+        except KafkaException as exception:
+            if exception.args[0].code() == KafkaError.UNKNOWN_TOPIC_OR_PART:
+                return []
+            if exception.args[0].code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
+                raise SetupError(f"the topic {topic} may not be read; grant Read on it") from exception
+            raise
+
+    def offsets(self, keys: Iterable[PartitionKey], at: int) -> dict[PartitionKey, int]:
+        """The first offset whose record is from the time `at` or later, or -1. `LATEST` stops at open transactions."""
+        return {key: found.offset for key, found in self.look_up(keys, at).items()}
+
+    def look_up(self, keys: Iterable[PartitionKey], at: int) -> dict[PartitionKey, Any]:
+        """Like `offsets`, but each answer has an `offset` and a `timestamp`."""
+        spec: Any = {EARLIEST: OffsetSpec.earliest(), LATEST: OffsetSpec.latest()}.get(at)
+        wanted = {TopicPartition(*key): spec or OffsetSpec.for_timestamp(at) for key in keys}
+        if not wanted:
+            return {}
+        answers = self.admin.client.list_offsets(
+            wanted, isolation_level=IsolationLevel.READ_COMMITTED, request_timeout=_PATIENCE_SECONDS
+        )
+        return {(asked.topic, asked.partition): self.admin.result(answer) for asked, answer in answers.items()}
+
+    def committed(self, group: str) -> dict[PartitionKey, TopicPartition]:
+        asked = [ConsumerGroupTopicPartitions(group)]
+        answers = self.admin.client.list_consumer_group_offsets(asked, request_timeout=_PATIENCE_SECONDS)
+        try:
+            answer = self.admin.result(answers[group])
+        except KafkaException as exception:
+            if exception.args[0].code() == KafkaError.GROUP_AUTHORIZATION_FAILED:
+                raise self._denied(group) from exception
+            raise
+        return {(found.topic, found.partition): found for found in answer.topic_partitions if found.offset >= 0}
+
+    def read(self, ranges: Mapping[PartitionKey, range]) -> Iterator[Any]:
+        """The committed records in `ranges`, one partition after another."""
+        with self.cursor() as cursor:
+            for key, offsets in ranges.items():
+                position = offsets.start
+                while position < offsets.stop and (record := cursor.first_from(key, position)) is not None:
+                    if record.offset() < offsets.stop:
+                        yield record
+                    position = record.offset() + 1
+
+    @contextmanager
+    def cursor(self) -> Iterator["Cursor"]:
+        options = {
+            "auto.offset.reset": "earliest",
+            "enable.partition.eof": True,
+            "fetch.wait.max.ms": 10,
+            "fetch.queue.backoff.ms": 10,
+            "queued.max.messages.kbytes": 8192,
+            "receive.message.max.bytes": 2**31 - 1,
+        }
+        with Consumer(consumer_options(self.kafka, options)) as consumer:
+            yield Cursor(consumer, self.partitions)
+
+    @contextmanager
+    def lock(self, group: str, topic: str) -> Iterator[Consumer]:
+        """Waits until no one else is in this block for `group`, which needs a topic to have members.
+
+        The holder is the member that was given the first partition. It polls no more, so no rebalance ends until it
+        leaves or dies. Should it only seem dead, the broker refuses the commits of the consumer that is yielded.
+        """
+        assigned: list[TopicPartition] = []
+
+        def on_assign(consumer: Consumer, partitions: list[TopicPartition]) -> None:
+            assigned[:] = partitions
+            consumer.assign([])
+
+        options = {
+            "group.id": group,
+            "group.protocol": "classic",
+            "session.timeout.ms": 10_000,
+            "heartbeat.interval.ms": 300,
+            "max.poll.interval.ms": 86_400_000,
+        }
+        with Consumer(consumer_options(self.kafka, options)) as member:
+            member.subscribe([topic], on_assign=on_assign, on_revoke=lambda *_: assigned.clear())
+            while TopicPartition(topic, 0) not in assigned:
+                if (event := member.poll(0.05)) is not None:
+                    error: Any = event.error()
+                    is_denied = error.code() == KafkaError.GROUP_AUTHORIZATION_FAILED
+                    raise self._denied(group) if is_denied else KafkaException(error)
+            yield member
+
+    def _denied(self, group: str) -> SetupError:
+        return SetupError(f"the group {group} may not be used; grant Read on the group prefix {self.kafka.group}")
+
+
+class Cursor:
+    """Finds records by offset, cheaply if each is a little after the last."""
+
+    def __init__(self, consumer: Consumer, partitions: Callable[[str], list[PartitionKey]]) -> None:
+        self._consumer, self._partitions = consumer, cache(partitions)
+        self._key: PartitionKey | None = None
+        self._position = 0
+
+    def at(self, place: Source) -> Any:
+        """The committed record at `place`, or None."""
+        key = place.topic, place.partition
+        record = self.first_from(key, place.offset) if key in self._partitions(place.topic) else None
+        return record if record is not None and record.offset() == place.offset else None
+
+    def first_from(self, key: PartitionKey, offset: int) -> Any:
+        """The first committed record at or after `offset`, or None."""
+        if key != self._key or not 0 <= offset - self._position < 1000:
+            self._consumer.assign([TopicPartition(*key, offset)])
+            self._key = key
+        give_up_at = time.monotonic() + 3 * _PATIENCE_SECONDS
+        while time.monotonic() < give_up_at:
+            record: Any = self._consumer.poll(0.5)
+            if record is None:
+                continue
+            if error := record.error():
+                if error.code() != KafkaError._PARTITION_EOF:
+                    raise SetupError(f"cannot read {key[0]}:{key[1]}: {error.str()}")
+                self._key = None
+                return None
+            self._position = record.offset() + 1
+            if self._position > offset:
+                return record
+        raise KafkaException(KafkaError(KafkaError._TIMED_OUT))

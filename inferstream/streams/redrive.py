@@ -1,0 +1,159 @@
+"""Sends dead letters back to their topics.
+
+- A request and its letter's mark are written in one transaction, so a crash loses and repeats nothing.
+- One re-drive runs at a time. Should one outlive its lock, the next fences it, and reads the marks only after that.
+- A request that has been re-driven and failed again is left alone unless it is asked for, so nothing can loop.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from typing import Any, NamedTuple, TypeVar
+
+from confluent_kafka import KafkaError, KafkaException
+from confluent_kafka.admin import NewTopic
+
+from inferstream.errors import SetupError
+from inferstream.formats.dead_letter import FORMAT_HEADER
+from inferstream.formats.headers import ORIGIN_HEADER, OWN_HEADERS, headers_size, read_headers
+from inferstream.schemas.job import Headers
+from inferstream.schemas.kafka_config import KafkaConfig
+from inferstream.schemas.units import KiB, MiB
+from inferstream.streams.dead_letters import DeadLetters, Filter, Letter, marks_topic, state_of
+from inferstream.streams.delivery import ExactlyOnce, Rewind
+from inferstream.streams.log import Cursor
+from inferstream.streams.routes import routes_of
+from inferstream.streams.topics import Topics
+
+T = TypeVar("T")
+
+SENT = "sent"
+DONE_BEFORE = "were re-driven before"
+FAILED_AGAIN = "failed again after a re-drive; add --again to send them once more"
+
+_CHUNK_BYTES = 4 * MiB
+_FRAMING = 100
+
+
+class _Parcel(NamedTuple):
+    letter: Letter
+    request: Any
+    headers: Headers
+
+    @property
+    def size(self) -> int:
+        sizes = (len(name.encode()) + len(value or b"") + 10 for name, value in self.headers)
+        return _FRAMING + len(self.request) + len(self.request.key() or b"") + sum(sizes)
+
+
+class _Transactions(ExactlyOnce):
+    def __init__(self, kafka: KafkaConfig, name: str) -> None:
+        self._name = name
+        super().__init__(kafka, 1024 * MiB)
+
+    def _options(self) -> dict[str, Any]:
+        return super()._options() | {"transactional.id": self._name}
+
+
+class Redrive:
+    def __init__(self, letters: DeadLetters, filter: Filter, *, again: bool) -> None:
+        self._letters, self._filter, self._again = letters, filter, again
+        self._log, self._routes = letters.log, routes_of(letters.config)
+        self._topics = Topics(self._log.admin)
+        self.outcomes: Counter[str] = Counter()
+        """How many letters were sent, and how many not for each reason."""
+
+    def rehearse(self) -> None:
+        for topic in self._letters.topics:
+            self.outcomes[SENT] += sum(1 for _ in self._parcels(topic))
+
+    def run(self) -> None:
+        kafka = self._log.kafka
+        batch_bytes = min([512 * KiB, *filter(None, (self._topics[topic].limit // 2 for topic in self._routes))])
+        with self._log.lock(f"{kafka.group}.redrive", self._letters.topics[0]):
+            for topic in self._letters.topics:
+                self._create_marks(marks_topic(topic))
+                with closing(_Transactions(kafka, marks_topic(topic))) as transactions:
+                    transactions.limit_batches(batch_bytes)  # This starts the producer, which fences any other.
+                    for parcels in _chunks(self._parcels(topic), lambda parcel: parcel.size + KiB):
+                        self._send(parcels, marks_topic(topic), transactions)
+
+    def _send(self, parcels: list[_Parcel], marks: str, transactions: Any) -> None:
+        try:
+            produce = transactions.begin().produce
+            for letter, request, headers in parcels:
+                topic, number = letter.source.topic, letter.source.partition
+                partition = number if number < self._topics[topic].partitions else -1
+                produce(topic, request.value(), request.key(), partition, headers=headers)
+                produce(marks, str(letter.place), letter.mark)
+            transactions.commit([], None, wait=True)
+        except (Rewind, KafkaException) as error:
+            raise SetupError(
+                f"the re-drive stopped after {self.outcomes[SENT]} letters: {error}; run it again to send the rest"
+            ) from error
+        self.outcomes[SENT] += len(parcels)
+
+    def _parcels(self, topic: str) -> Iterator[_Parcel]:
+        marks = self._letters.marks(topic)
+        letters = self._letters.letters(topic, self._filter)
+        with self._log.cursor() as cursor:
+            for chunk in _chunks(letters, _size_of):
+                # In the order of their logs, where the records that letters only point at are then found in one pass.
+                for letter in sorted(chunk, key=lambda it: (it.source.topic, it.source.partition, it.source.offset)):
+                    parcel = self._pack(letter, marks, cursor)
+                    if isinstance(parcel, str):
+                        self.outcomes[parcel] += 1
+                    else:
+                        marks.add(letter.mark)
+                        yield parcel
+
+    def _pack(self, letter: Letter, marks: set[bytes], cursor: Cursor) -> _Parcel | str:
+        """The letter's request, or why it stays."""
+        topic, state = letter.source.topic, state_of(letter, marks)
+        if state == "redriven":
+            return DONE_BEFORE
+        if state == "failed_again" and not self._again:
+            return FAILED_AGAIN
+        if topic not in self._routes:
+            return f"are from {topic}, which this configuration does not read"
+        facts = self._topics[topic]
+        if facts.refusal:
+            return f"are from {topic}, which {facts.refusal}"
+        if facts.needs_key and letter.format.startswith("source:"):
+            return f"would overwrite newer events in the compacted topic {topic}; use `inferstream replay`"
+        if (request := letter.request(cursor)) is None:
+            return f"only point at records that {topic} no longer has"
+        headers = [header for header in read_headers(request) if not header[0].startswith(OWN_HEADERS)]
+        ours = {ORIGIN_HEADER: letter.origin or str(letter.source), FORMAT_HEADER: letter.format}
+        parcel = _Parcel(letter, request, headers + [(name, text.encode()) for name, text in ours.items() if text])
+        return parcel if parcel.size <= facts.limit else f"are too large for {topic}; raise its max.message.bytes"
+
+    def _create_marks(self, topic: str) -> None:
+        if self._log.partitions(topic):
+            return
+        admin = self._log.admin
+        try:
+            admin.result(admin.client.create_topics([NewTopic(topic, 1, config={"cleanup.policy": "compact"})])[topic])
+        except KafkaException as exception:
+            if (error := exception.args[0]).code() != KafkaError.TOPIC_ALREADY_EXISTS:
+                raise SetupError(
+                    f"cannot create {topic}, which records re-drives: {error.str()}; create it as a compacted topic"
+                ) from exception
+        while not self._log.partitions(topic):  # Brokers hear of it a moment later.
+            time.sleep(0.05)
+
+
+def _size_of(letter: Letter) -> int:
+    return len(letter.record) + len(letter.record.key() or b"") + headers_size(read_headers(letter.record))
+
+
+def _chunks(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    chunk, size = [], 0
+    for item in items:
+        chunk.append(item)
+        if (size := size + size_of(item)) >= _CHUNK_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
