@@ -20,6 +20,7 @@ from inferstream.schemas.signature import TensorSpec
 from inferstream.schemas.source_config import SourceConfig, paths_in
 
 _NUMERAL = b"0123456789.-+eE"
+_NULL = Raw(b"null")
 _KINDS: dict[type, str] = {str: "text", bytes: "bytes", dict: "an object"}
 
 
@@ -171,10 +172,8 @@ def number_reader(source: SourceConfig) -> Callable[[Any], tuple[Raw, Any, Raw]]
                 attributes[path] = prefix + field
                 if path not in features:
                     fields.append((field, str | int | None if path == source.id else Any, None))
-                elif path in stand_ins and path not in source.keep:
-                    fields.append((field, Raw, Raw(ENCODE[True](stand_ins[path]))))
                 else:
-                    fields.append((field, Raw))
+                    fields.append((field, Raw, _NULL))
         names = {f"field{index}": name for index, name in enumerate(tree)}
         return msgspec.defstruct("Event", fields, rename=names, kw_only=True, gc=False)
 
@@ -191,6 +190,7 @@ def number_reader(source: SourceConfig) -> Callable[[Any], tuple[Raw, Any, Raw]]
     spans = list(zip(inputs, map(slice, ends, ends[1:]), strict=True))
     skeleton = encode({name: [0] * len(paths) for name, paths in inputs.items()}).translate(None, _NUMERAL)
     get_features = attrgetter(*map(attributes.__getitem__, [*features, features[0]]))  # One more, to get a tuple.
+    fallbacks = [Raw(encode(stand_ins.get(path))) for path in features]
     get_id = attrgetter(attributes[source.id]) if source.id else None
     get_kept = [(path, attrgetter(attributes[path])) for path in keep]
 
@@ -199,6 +199,9 @@ def number_reader(source: SourceConfig) -> Callable[[Any], tuple[Raw, Any, Raw]]
         numbers = get_features(event)
         input = encode({name: numbers[span] for name, span in spans})
         if input.translate(None, _NUMERAL) != skeleton:
+            if stand_ins:
+                numbers = [fallback if raw == _NULL else raw for raw, fallback in zip(numbers, fallbacks, strict=False)]
+                input = encode({name: numbers[span] for name, span in spans})
             input = input.replace(b"true", b"1").replace(b"false", b"0")
             if input.translate(None, _NUMERAL) != skeleton:
                 raise ValueError("not all features are numbers")

@@ -201,7 +201,9 @@ class SourceFormat(NativeFormat):
             if self._is_json and self._takes_tensors and isinstance(input, dict):
                 input = {name: tensor_for_json(tensor) for name, tensor in input.items()}
             request.input = Raw(encode(input))
-        except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        except Rejected:
+            raise
+        except Exception as error:  # A transform may return anything.
             raise Rejected("invalid_input", f"the input cannot be encoded: {self._describe(error)}") from None
         return True
 

@@ -15,8 +15,8 @@ def test_the_fraud_example_prints_what_its_readme_shows(deploy, triton):
     shutil.copytree(EXAMPLE / "models", triton.repository, dirs_exist_ok=True)
     load_model(triton, "fraud")
     tables = tomllib.loads((EXAMPLE / "inferstream.toml").read_text())
-    tables["topics"]["create"] = True
-    service = deploy(**tables)
+
+    service = deploy(**tables, topics={"create": True})
     service.start()
     try:
         command = [sys.executable, EXAMPLE / "pay.py", service.bootstrap_servers]

@@ -4,11 +4,13 @@ import json
 import re
 from datetime import UTC, date, datetime
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from inferstream.errors import SetupError
+from inferstream.formats.source import SourceFormat
 from inferstream.schemas.signature import Signature, TensorSpec
 from tests.formats.kit import SOURCE, configure, make_source, record
 
@@ -76,6 +78,14 @@ def test_pythons_nan_counts_as_null():
     assert input_of(make_source(), {"a": 1, "b": 2, "other": float("-inf")}) == {"x": [1, 2]}
     assert read(make_source(), {"a": 1, "b": float("nan")}).outcome.message == "the field 'b' is missing or null"
     assert read(make_source(id="i"), {"i": "\ud800", "a": float("nan")}).outcome.code == "malformed_request"
+
+
+@pytest.mark.parametrize(
+    "returned", [object(), {"x": [np.array([1j])]}, {"x": [10**400, float("nan")]}, {"x": "\ud800"}]
+)
+def test_a_transform_that_returns_nonsense_fails_its_event(returned):
+    config = configure(sources={"s": SOURCE | {"input": {}, "transform": "unused:here"}})
+    assert read(SourceFormat(config, "s", transform=lambda _: returned), {}).outcome.code == "invalid_input"
 
 
 def test_json_may_follow_a_schema_id():
