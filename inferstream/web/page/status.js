@@ -54,13 +54,14 @@ function bar(share, tone = "") {
   return element(`div.bar.${tone}`, fill);
 }
 
-// The scale starts at zero, and a time without a value is a gap.
+// The scale starts at zero, and ten seconds without a value make a gap.
 function chart(values) {
   const top = Math.max(...values) || 1;
+  const step = CHART.width / (values.length - 1);
   const runs = [[]];
   values.forEach((value, index) => {
-    if (value === null) runs.push([]);
-    else runs.at(-1).push([(index * CHART.width) / (values.length - 1), CHART.height * (1 - (0.92 * value) / top)]);
+    if (values.slice(Math.max(0, index - 4), index + 1).every((near) => near === null)) runs.push([]);
+    else if (value !== null) runs.at(-1).push([index * step, CHART.height * (1 - (0.92 * value) / top)]);
   });
   const drawn = runs.filter((run) => run.length);
   const line = (run) => `M${run.join("L")}h0`;
