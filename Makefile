@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --constraints constraints.txt
-EXTRAS := local,rtx,s3,schema-registry,tracing
+EXTRAS := local,registry,rtx,s3,tracing
 
 .PHONY: demo test lint bench chaos chaos-memory test-models test-gpu constraints
 

@@ -62,7 +62,7 @@ class Job(Struct, gc=False, eq=False):
     content: dict[str, bytes | None] | None = None
     """What it refers to by hash or URL; None stands for content that is yet to be fetched."""
     is_spilled: bool = False
-    """Whether its output, too large for a reply, has been sent to the store."""
+    """Whether its output has been sent to the store, or must never be, since its format could not refer to it."""
     strikes: int = 0
     """How often Triton went down while it was being run."""
     sink: Any = None

@@ -5,7 +5,6 @@ A broker that says no to our credentials, or whose certificate we cannot trust, 
 """
 
 import logging
-import re
 from concurrent.futures import Future, wait
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -14,7 +13,7 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
 from confluent_kafka.admin import AdminClient
 
 from inferstream.errors import SetupError
-from inferstream.reach import REFUSING_ALERT, login_refused, untrusted, unwelcome
+from inferstream.reach import refusal_in
 from inferstream.schemas.kafka_config import KafkaConfig
 
 T = TypeVar("T")
@@ -28,14 +27,6 @@ _RECOVERY = {
     "socket.connection.setup.timeout.ms": 5000,
     "socket.keepalive.enable": True,
 }
-
-# librdkafka gives a refusal the same codes as a connection that broke during a handshake; only its words differ.
-_BROKER = re.compile(r"(?:\w+://)?([^/ ]*)")
-_UNTRUSTED = re.compile("certificate verify failed")
-_REFUSED = re.compile(
-    r"(?:SASL authentication error: |mechanism handshake failed: Broker: )"
-    r"(?!.*(?:Local: |Disconnected|could not be verified))(.*?)[: ]*\(after"
-)
 
 
 def client_options(kafka: KafkaConfig, own: dict[str, Any]) -> dict[str, Any]:
@@ -77,13 +68,7 @@ def _try_out(*settings: tuple[str, Any]) -> None:
 
 
 def _on_error(kafka: KafkaConfig, error: KafkaError) -> None:
-    text = error.str()
-    broker = f"Kafka at {_BROKER.findall(text)[0]}"
-    if found := _UNTRUSTED.search(text):
-        raise SetupError(f"{broker} {untrusted('kafka', found[0])}")
-    if found := REFUSING_ALERT.search(text):
-        raise SetupError(f"{broker} {unwelcome('kafka', found[1])}")
-    if found := _REFUSED.search(text):
-        raise SetupError(login_refused(kafka, found[1]))
+    if refusal := refusal_in(error.str(), kafka):
+        raise SetupError(refusal)
     if error.code() == KafkaError._ALL_BROKERS_DOWN:
         log.warning("Kafka is out of reach; requests wait. If it is up, `inferstream doctor` looks for the cause")
