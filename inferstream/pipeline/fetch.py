@@ -217,7 +217,7 @@ class Fetcher:
     async def _store_output(self, job: Job) -> None:
         assert self.store
         try:
-            small, files = await self._loop.run_in_executor(None, split, job.outcome, job.is_json)
+            small, files = await self._loop.run_in_executor(self._threads, split, job.outcome, job.is_json)
         except (TypeError, ValueError, KeyError, OverflowError, RecursionError) as error:
             raise Rejected("invalid_output", f"the output cannot be stored: {error}") from None
         for file in files:

@@ -65,6 +65,8 @@ class Store:
         scheme = self.url.partition("://")[0] if "://" in self.url else "file"
         if scheme not in ("file", "s3") or self.url.rstrip("/") in ("", "s3:"):
             raise SetupError("store.url: expected a folder or s3://bucket/prefix")
+        if scheme == "s3" and "@" in self.url:  # Messages quote the URL.
+            raise SetupError("store.url: give S3's credentials in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY instead")
         self._is_folder = scheme == "file"
         s3_options = {
             "endpoint_url": endpoint,

@@ -18,7 +18,7 @@ from inferstream.errors import SetupError
 from inferstream.schemas.web_config import WebConfig
 from inferstream.web.guard import Guard
 from tests.harness import load_model, wait_for
-from tests.store.kit import COLOUR, TIMES, VECTOR, metric, npy, png, ref, rows_run
+from tests.store.kit import COLOUR, TIMES, VECTOR, Host, metric, npy, png, ref, rows_run
 
 MiB = 2**20
 WEIGHTS = ref(b"weights")
@@ -34,7 +34,14 @@ def folder(triton):
 
 
 @pytest.fixture(scope="module")
-def worker(deploy_for_module, triton, folder):
+def host():
+    with Host() as host:
+        host.files["/a"] = b""
+        yield host
+
+
+@pytest.fixture(scope="module")
+def worker(deploy_for_module, triton, folder, host):
     load_model(triton, "http_colour", *COLOUR)
     load_model(triton, "http_negate", {"x": ("INT8", [3])}, {"y": ("INT8", [3])}, 'return {"y": -inputs["x"]}')
     models = {
@@ -47,7 +54,7 @@ def worker(deploy_for_module, triton, folder):
     return deploy_for_module(
         models=models,
         limits={"memory": "32MiB", "record": "4MiB"},
-        store={"url": "./store", "wait": "0s"},
+        store={"url": "./store", "wait": "0s", "image_hosts": [host.address], "image_timeout": "1h"},
         web={"infer": True, "aliases": aliases, "wait": "3s"},
     ).start()
 
@@ -192,6 +199,15 @@ def test_calls_that_hang_up_or_wait_too_long_are_never_run(worker, folder, pool)
         assert (patient.result().status, stalled.result().status) == (503, 400)
     assert first.result().status == infer(worker, times([1])).status == 200
     assert rows_run(folder) == [*before, 1]
+    assert "Traceback" not in worker.output()
+
+
+def test_a_caller_that_hangs_up_during_a_fetch_leaves_nothing_behind(worker, host):
+    body = json.dumps({"model": "colour", "input": {"image_url": host.url("/a?trickle=1")}, "deadline_ms": 2**60})
+    with closing(http.client.HTTPConnection("127.0.0.1", worker.port)) as connection:
+        connection.request("POST", "/v1/infer", body)
+        wait_for(lambda: host.seen and metric(worker, "budget_used_bytes", pool="requests"))
+    wait_for(lambda: not metric(worker, "budget_used_bytes", pool="requests"), 10)
     assert "Traceback" not in worker.output()
 
 

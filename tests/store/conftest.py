@@ -23,15 +23,16 @@ CREDENTIALS = {
 
 
 def install_seaweedfs(folder):
-    if not shutil.which("micromamba"):
-        pytest.skip("the S3 server, SeaweedFS, is installed from conda-forge with micromamba, which is not on PATH")
     command = ["micromamba", "create", "-qy", "-p", folder / "env", "--override-channels", "-c", "conda-forge"]
     subprocess.run([*command, "seaweedfs"], check=True, timeout=600)
 
 
-@pytest.fixture(scope="session")
-def s3(tmp_path_factory):
-    """A SeaweedFS server with the bucket `content`. The environment holds its credentials, and no others."""
+@pytest.fixture(scope="package", autouse=True)
+def seaweedfs(tmp_path_factory):
+    """It takes few writes in its first 15 s, so it starts with the first test here, whichever needs it."""
+    if not shutil.which("micromamba"):
+        yield None
+        return
     weed, folder = cached("seaweedfs", install_seaweedfs) / "env/bin/weed", tmp_path_factory.mktemp("s3")
     keys = {"accessKey": CREDENTIALS["AWS_ACCESS_KEY_ID"], "secretKey": CREDENTIALS["AWS_SECRET_ACCESS_KEY"]}
     identity = {"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
@@ -53,24 +54,33 @@ def s3(tmp_path_factory):
         "filer.localSocket": "filer.sock",
     }
     command = [weed, "server", "-s3", *(f"-{name}={value}" for name, value in options.items())]
-    one_volume = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}  # A new master waits 15 s before it makes a second.
-    server = Process("SeaweedFS", command, folder / "log", environment=one_volume, directory=folder)
+    server = Process("SeaweedFS", command, folder / "log", environment={}, directory=folder)
+    yield server, ports["s3.port"]
+    server.kill()
+    for port in ports.values():
+        for socket in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
+            socket.unlink()
+
+
+@pytest.fixture(scope="package")
+def s3(seaweedfs):
+    """A server with the bucket `content`. The environment holds its credentials, and no others."""
+    if seaweedfs is None:
+        pytest.skip("the S3 server, SeaweedFS, is installed from conda-forge with micromamba, which is not on PATH")
+    server, port = seaweedfs
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             patch.delenv(name)
         for name, value in CREDENTIALS.items():
             patch.setenv(name, value)
-        endpoint = f"http://127.0.0.1:{ports['s3.port']}"
+        endpoint = f"http://127.0.0.1:{port}"
         files = s3fs.S3FileSystem(endpoint_url=endpoint, use_listings_cache=False)
 
         def is_writable():
             with suppress(OSError):
                 files.makedirs("content", exist_ok=True)
-                return files.pipe_file("content/ready", b"yes") or True
+                files.pipe_file("content/ready", b"yes")
+                return True
 
-        server.wait_until(lambda: not is_free(ports["s3.port"]) and is_writable(), 60)
+        server.wait_until(lambda: not is_free(port) and is_writable(), 60)
         yield SimpleNamespace(endpoint=endpoint, files=files, pid=server.pid)
-    server.kill()
-    for port in ports.values():
-        for socket in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
-            socket.unlink()

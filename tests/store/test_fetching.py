@@ -12,7 +12,7 @@ import pytest
 
 from inferstream.store import Store
 from tests.harness import load_model, wait_for
-from tests.store.kit import COLOUR, TIMES, VECTOR, Host, npy, path_of, png, ref, rows_run
+from tests.store.kit import COLOUR, TIMES, VECTOR, Host, metric, npy, path_of, png, ref, rows_run
 
 MiB = 2**20
 PAIR = (
@@ -217,6 +217,21 @@ def test_a_slow_host_holds_up_no_other(service, hosts):
     service.ask_all([colour(image_url=hosts["good"].url("/red")), colour(ref=service.store.put(png("red")))])
     hosts["slow"].go_on.set()
     assert [reply["output"]["category"] for reply in service.replies(before + 52)[before:]] == ["0"] * 2 + ["2"] * 50
+
+
+def test_memory_is_given_back_however_a_fetch_ends(service, hosts):
+    stored, trickle = {"ref": service.store.put(npy(np.uint8([1])))}, hosts["good"].url("/red?trickle=1")
+    replies = service.ask_all(
+        [
+            {"model": "pair", "input": {"a": stored, "b": stored}},
+            {"model": "pair", "input": {"a": stored, "b": {"ref": ref(b"never put")}}},
+            colour(image_url=trickle) | {"deadline_ms": soon(0.3)},
+            colour(image_url=hosts["good"].url("/red?endless=1")),
+        ]
+    )
+    assert [reply["error"]["code"] for reply in replies[1:]] == ["not_found", "deadline_exceeded", "too_large"]
+    wait_for(lambda: metric(service.workers[0], "budget_used_bytes", pool="requests") == 0, 10)
+    assert metric(service.workers[0], "budget_bytes", pool="requests") > 0
 
 
 def test_s3_serves_a_worker_and_when_it_hangs_blocks_neither_requests_nor_a_stop(deploy, s3, models, triton):

@@ -144,6 +144,7 @@ def test_refused_credentials_are_an_outage_and_not_missing_content(s3, monkeypat
     [
         ("", "names no store"),
         ('url = "ftp://127.0.0.1/x"', "expected a folder or s3://"),
+        ('url = "s3://key:secret@bucket"', "AWS_ACCESS_KEY_ID"),
         ('url = "store"', '"./store"'),
         ('image_hosts = ["https://example.com/"]', "takes example.com"),
         ('image_hosts = ["*"]', "takes example.com"),
