@@ -21,6 +21,7 @@ from inferstream.pipeline.replica import Replica
 from inferstream.schemas.config import Config
 from inferstream.schemas.job import Job, Sink
 from inferstream.schemas.messages import Rejected
+from inferstream.triton.access import check_access
 from inferstream.triton.endpoint import Endpoint
 
 log = logging.getLogger(__name__)
@@ -72,7 +73,10 @@ class Pipeline:
                 check_config(model)
             except SetupError as error:
                 raise SetupError(f"models.{name}.{error}") from error
+        checks = [self._threads.submit(check_access, endpoint, self._config.triton) for endpoint in self._endpoints]
         probes = [self._threads.submit(lane.probe, r) for lane in self.lanes.values() for r in lane.replicas]
+        for check in checks:
+            check.result()
         if errors := [misfit for probe in probes if (misfit := probe.result())]:
             raise SetupError("\n".join(dict.fromkeys(map(str, errors))))
         for endpoint in self._endpoints:
