@@ -1,11 +1,11 @@
 import signal
-import statistics
 import sys
 import tempfile
 import time
-from collections import defaultdict
+import traceback
 from contextlib import nullcontext, suppress
 from pathlib import Path
+from statistics import median
 
 import click
 
@@ -25,7 +25,12 @@ _LISTING = "\n\n".join(f"{name}: {', '.join(cases)}" for name, cases in SUITES.i
 @click.argument("names", metavar="[CASE|SUITE|serve]...", nargs=-1, type=click.Choice([*SUITES, *CASES, "serve"]))
 @click.option("--only", metavar="NAME,...", help="Run only these contenders, such as inferstream,hand_loop.")
 @click.option("--scale", default=1.0, help="Multiply the number of requests by this.")
-@click.option("--repeat", default=1, help="Take the median of this many rounds, in each of which every contender runs.")
+@click.option(
+    "--repeat",
+    default=1,
+    type=click.IntRange(1),
+    help="Take the median of this many rounds, in each of which every contender runs.",
+)
 @click.option("--minutes", default=60.0, help="How long `soak` holds its load.")
 @click.option("--servers", type=click.Path(exists=True, path_type=Path), envvar="BENCH_SERVERS", help="See `serve`.")
 @click.option("--profile", is_flag=True, help="Print the hottest lines of each contender, with py-spy.")
@@ -53,14 +58,10 @@ def main(
             with suppress(KeyboardInterrupt):
                 signal.pause()
         for name, case in chosen.items():
-            try:
-                with Bench(Rig(folder), scale, minutes) as bench:
-                    results[name] = measure(bench, name, case, only, repeat, profile)
-            except (WrongReplyError, SetupError) as error:
-                print(f"{name} failed: {error}", file=sys.stderr)
-                failures.append(name)
-            else:
-                report.show(case, results[name], markdown=save)
+            with Bench(Rig(folder), scale, minutes) as bench:
+                results[name], failed = measure(bench, name, case, only, repeat, profile)
+            failures += [f"{name} ({label})" for label in failed]
+            report.show(case, results[name], markdown=save)
     print(report.summarise(chosen, results))
     if save:
         from benchmarks import charts
@@ -71,20 +72,28 @@ def main(
         sys.exit(f"Failed: {', '.join(failures)}")
 
 
-def measure(bench: Bench, name: str, case: Case, only: str | None, repeat: int, profile: bool) -> report.Results:
-    """Contenders take turns, so that a slow minute of the machine falls on all of them."""
-    rounds = defaultdict(list)
-    for _ in range(repeat):
-        for label, trial in case.trials.items():
-            if not only or label.split()[0] in only.split(","):
-                bench.profile = PROFILES / f"{name}-{label}".replace(" ", "-") if profile else None
-                started = time.monotonic()
-                rounds[label].append(figures := trial(bench))
-                summary = ", ".join(
-                    f"{metric} {value:{report.METRICS[metric].form}}" for metric, value in figures.items()
-                )
-                print(f"{name}, {label}: {summary} ({time.monotonic() - started:.0f} s in all)", file=sys.stderr)
-    return {label: {m: statistics.median(run[m] for run in runs) for m in runs[0]} for label, runs in rounds.items()}
+def measure(
+    bench: Bench, name: str, case: Case, only: str | None, repeat: int, profile: bool
+) -> tuple[report.Results, list[str]]:
+    """The medians, and the trials that failed. They take turns, so that a slow minute of the machine falls on all."""
+    rounds = {label: [] for label in case.trials if not only or label.split()[0] in only.split(",")}
+    failed = []
+    for label in [*rounds] * repeat:
+        if label in failed:
+            continue
+        bench.profile = PROFILES / f"{name}-{label}".replace(" ", "-") if profile else None
+        started = time.monotonic()
+        try:
+            rounds[label].append(figures := case.trials[label](bench))
+            outcome = ", ".join(f"{metric} {value:{report.METRICS[metric].form}}" for metric, value in figures.items())
+        except Exception as error:  # the rest of a long run is still worth having
+            outcome = f"FAILED: {error if isinstance(error, WrongReplyError | SetupError) else traceback.format_exc()}"
+            failed.append(label)
+            del rounds[label]
+        print(f"{name}, {label} ({time.monotonic() - started:.0f} s): {outcome}", file=sys.stderr)
+    medians = {label: {m: median(run[m] for run in runs) for m in runs[0]} for label, runs in rounds.items()}
+    return medians, failed
 
 
-main(prog_name="python -m benchmarks")
+if __name__ == "__main__":
+    main(prog_name="python -m benchmarks")

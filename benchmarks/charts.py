@@ -61,10 +61,10 @@ def _delay(results: Mapping[str, Results]) -> Figure:
                 axes.loglog(*zip(*points, strict=True), "o-", color=colour, label=_NAMES.get(name, name))
         axes.set(title=f"{title}, from request to reply in Kafka", xlabel="requests a second")
         axes.grid(color="#eaeef2", which="both")
-        for axis in axes.xaxis, axes.yaxis:
-            axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        for axis, marks in (axes.xaxis, (1, 3)), (axes.yaxis, (1, 2, 5)):
+            axis.set_major_locator(LogLocator(subs=marks))
             axis.set_major_formatter(StrMethodFormatter("{x:,g}"))
             axis.set_minor_formatter(NullFormatter())
     panels[0].set_ylabel("ms")
-    panels[0].legend(frameon=False)
+    panels[0].legend(frameon=False, loc="upper left")
     return figure
