@@ -30,7 +30,7 @@ _File = click.Path(dir_okay=False, path_type=Path, allow_dash=True)
 def _share(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
     if text is None:
         return None
-    number = click.FLOAT(text.removesuffix("%"), option, context)
+    number: float = click.FLOAT(text.removesuffix("%"), option, context)
     share = round(number / 100, 12) if text.endswith("%") else number
     if not 0 <= share <= 1:
         raise click.BadParameter("write a share such as 0.995 or 99.5%")
@@ -53,7 +53,7 @@ def _share(context: click.Context, option: click.Parameter, text: str | None) ->
 @click.option("--only", multiple=True, metavar="MODEL", help="Take only the requests that were for this model.")
 @click.option("--partial", is_flag=True, help="Accept a start that is older than the retained log.")
 @click.option("--name", metavar="NAME", help="Name the replay, to resume it or to share it among processes.")
-@click.option("--rate", type=click.FloatRange(0, min_open=True), metavar="N", help="At most N requests a second.")
+@click.option("--rate", type=click.FloatRange(0.001, 10**9), metavar="N", help="At most N requests a second.")
 @click.option("--dry-run", is_flag=True, help="Only show the range.")
 @click.option("--report", type=_File, help="With --compare: also write this HTML page.")
 @click.option("--json", "as_json", is_flag=True, help="With --compare: print the result as JSON.")
@@ -93,9 +93,9 @@ def command(
     config = load_config(config_path)
     logs.set_up("warning")
     logs.hide_secrets(config)
-    order = Order(**{key: tuple(sorted(set(v))) if type(v) is tuple else v for key, v in options.items()})
+    options |= {key: tuple(sorted(set(values))) for key, values in options.items() if type(values) is tuple}
     with explained(config.kafka):
-        session = Session(config, order, name=name, compare=compare, is_partial=partial)
+        session = Session(config, Order(**options), name=name, compare=compare, is_partial=partial)
         if not dry_run and (session.plan.order.to is None) == (output is None and compare is None):
             raise click.UsageError(f"the replay {name} needs {'no' if output else '--to TOPIC or'} --output FILE")
         _print_plan(session, err=not dry_run)
@@ -104,7 +104,7 @@ def command(
         if compare:
             _compare(session, rate, **judging)
         else:
-            _replay(session, output and session.open_file(output), rate)
+            _replay(session, session.open_file(output) if output else None, rate)
 
 
 def _print_plan(session: "Session", *, err: bool) -> None:

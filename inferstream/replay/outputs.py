@@ -29,6 +29,7 @@ from inferstream.streams.delivery import Offsets
 
 COMMIT_SECONDS = 0.2
 """Commits are how a replay sees its progress and its end, so they come sooner than a worker's."""
+_NATIVE: dict[str, Any] = {"FP32": "f", "FP64": "d", "INT32": "i", "INT64": "q"}
 
 
 class Output(ABC):
@@ -147,9 +148,13 @@ def _on_one_line(meta: Raw) -> Raw:
 def with_lists(output: Any) -> Any:
     """An output that was made for MessagePack, with its tensors as a JSON reply has them."""
     if type(output) is Tensor:
+        if output.datatype in _NATIVE and type(output.data) is bytes:  # A NumPy call for each is slow.
+            return Tensor(
+                output.datatype, output.shape, memoryview(output.data).cast(_NATIVE[output.datatype]).tolist()
+            )
         return array_of(output)
     if type(output) is dict:
-        if output.keys() == {"datatype", "shape", "data"} and type(output["datatype"]) is str:
+        if type(output.get("datatype")) is str and output.keys() == {"datatype", "shape", "data"}:
             return array_of(Tensor(**output))
         return {name: with_lists(value) for name, value in output.items()}
     if type(output) is Embedding:

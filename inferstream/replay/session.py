@@ -36,7 +36,7 @@ class Session:
         parse_span(order.since, order.until)  # A mistyped time needs no broker to be refused.
         self.name, self._is_named, self._compare = name or secrets.token_hex(4), name is not None, compare
         self._plan_group = f"{config.kafka.group}.replay.{self.name}"
-        self._log = Log(config.kafka)
+        self._log, self._is_partial = Log(config.kafka), is_partial
         earlier = plans.recall(self._log, self._plan_group) if name else None
         self.is_new = earlier is None
         order = earlier.order if earlier and order == Order() else order
@@ -82,6 +82,9 @@ class Session:
         finally:
             replay.stop()
         self.tallies = metrics.take_tallies()
+        lost = next(iter(metrics.LOST.collect())).samples[0].value
+        if lost and not self._is_partial:
+            raise SetupError(f"the replay is incomplete: {lost:,.0f} records were deleted before it reached them")
         return done == self.plan.size
 
     @property

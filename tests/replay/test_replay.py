@@ -20,7 +20,7 @@ def request(x, **fields):
 
 
 def test_replies_go_only_to_the_named_topic(deploy, models):
-    service = deploy(models=models, kafka={"delivery": "exactly_once"})
+    service = deploy(models=models, kafka={"delivery": "exactly_once"}, topics={"partitions": 1})
     own = service.create_topic(f"{service.name}.out.own")
     service.send(request(1, id="late", deadline_ms=1, reply_to=own, version=3), key=b"k", headers=[("trace", b"t")])
     service.send(request(2, model="retired", reply_to="forbidden"))
@@ -34,7 +34,7 @@ def test_replies_go_only_to_the_named_topic(deploy, models):
     producer.flush()
     producer.abort_transaction()
 
-    done = run(service, "replay", "--to", service.create_topic(f"{service.name}.again"), "--model", "fraud:2")
+    done = run(service, "replay", "--to", f"{service.name}.again", "--model", "fraud:2")
 
     replies = {reply["id"]: reply for reply in service.read(f"{service.name}.again")}
     assert {id: reply.body.get("version") or reply["error"]["code"] for id, reply in replies.items()} == {
@@ -65,7 +65,12 @@ def test_a_file_holds_requests_and_sources_as_json(deploy, models, tmp_path):
 
     found = {line["id"]: line for line in lines((tmp_path / "out.jsonl").read_text())}
     assert found.pop(1) == {
-        "id": 1, "status": "ok", "model": "fraud", "version": "1", "key": {"base64": "/w=="}, "meta": {"1": "/w=="},
+        "id": 1,
+        "status": "ok",
+        "model": "fraud",
+        "version": "1",
+        "key": {"base64": "/w=="},
+        "meta": {"1": "/w=="},
         "output": {"y": {"datatype": "FP32", "shape": [1], "data": [2]}},
         "source": {"topic": service.requests, "partition": 0, "offset": 0},
     }
