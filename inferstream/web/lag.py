@@ -1,5 +1,6 @@
 """Whether Kafka is in reach, and how far this worker's answers are behind each of its partitions' ends."""
 
+import logging
 import time
 from collections.abc import Collection
 from contextlib import suppress
@@ -12,6 +13,8 @@ from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.schemas.report import Lag
 from inferstream.streams.admin import Admin
 from inferstream.streams.partition import Partition, PartitionKey
+
+log = logging.getLogger(__name__)
 
 _REQUEST_SECONDS = 3
 _START, _END = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[no-untyped-call]
@@ -42,6 +45,8 @@ class LagMeter:
         except KafkaException:
             self.problem = f"Kafka at {', '.join(self._kafka.bootstrap_servers)} is out of reach"
             return
+        if self.problem:
+            log.info("Kafka is in reach again")
         self.problem = None
         self._starts = self._offsets([p.key for p in partitions if p.position == OFFSET_BEGINNING], _START)
         self._ends |= ends
