@@ -22,29 +22,35 @@ refunds = app.topic(f"{name}.refunds", internal=True, partitions=1)
 alerts = app.topic(f"{name}.alerts", internal=True, partitions=1)
 
 
+async def alert(id, reason):
+    await alerts.send(value={"id": id, "reason": reason})
+
+
 @app.agent(replies)
 async def watch_payments(stream):
     """Every reply comes by, whoever asked. Those of payments have their card in `meta`."""
+    await alerts.maybe_declare()  # By itself, Faust creates only the topics that it reads.
     async for reply in stream:
         if not (isinstance(reply.meta, dict) and "card" in reply.meta):
             continue
         if isinstance(reply, InferenceError):
-            await alerts.send(value={"id": reply.id, "reason": f"not scored: {reply.code}"})
+            await alert(reply.id, f"not scored: {reply.code}")
         elif reply.output["risk"].item() > 0.5:
-            await alerts.send(value={"id": reply.id, "reason": f"risky payment on {reply.meta['card']}"})
+            await alert(reply.id, f"risky payment on {reply.meta['card']}")
 
 
 @app.agent(refunds, concurrency=16)
 async def check_refunds(stream):
     """Faust acknowledges an event even if its agent raises, so every failure is dealt with here."""
+    await alerts.maybe_declare()
     async for refund in stream:
         try:
             result = await client.infer("fraud", [refund["amount"], refund["card_age_days"]])
         except InferenceError as error:
-            await alerts.send(value={"id": refund["id"], "reason": f"not scored: {error.code}"})
+            await alert(refund["id"], f"not scored: {error.code}")
         else:
             if result.output["risk"].item() > 0.5:
-                await alerts.send(value={"id": refund["id"], "reason": "risky refund"})
+                await alert(refund["id"], "risky refund")
 
 
 if __name__ == "__main__":

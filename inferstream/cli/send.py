@@ -1,6 +1,7 @@
 """`inferstream send`."""
 
 import codecs
+import gc
 import json
 import os
 import sys
@@ -80,6 +81,7 @@ def command(
     from inferstream.send.files import list_files, read_file
     from inferstream.send.sending import reply_line, send
 
+    gc.freeze()  # Collections would otherwise walk all that was imported.
     config = Config() if url and not config_path.exists() else load_config(config_path)
     name, _, version = (model, "", "") if model in config.models or "sha256:" in model else model.partition(":")
     settings: Any = {key: value for key, value in {"url": url, "reply_to": reply_to}.items() if value}

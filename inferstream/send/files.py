@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import chardet
+import msgspec
 
 from inferstream.client import InvalidInput
 from inferstream.errors import SetupError
@@ -29,7 +30,7 @@ _IN_FOLDERS = {"images": _IMAGES, "either": _IMAGES | {".txt"}, "text": _DATA | 
 _OTHER_FORMATS = {".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".docx", ".pdf", ".npz", ".zip", ".gz"}
 _LIKELY = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 _LARGEST_JSON = 256 * MiB
-_UNDECODED = re.compile("[\udc80-\udcff\0]")
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _ONE_DOCUMENT = re.compile(r"\s*(?:[{[]\s*$|\[\s*{)")
 _SPACE = re.compile(r"\s*")
 
@@ -102,7 +103,7 @@ def _lines(file: Any, reading: Reading, note: Note) -> Iterator[str]:
     for number, line in enumerate(iter(partial(text.readline, reading.limit + 1), ""), 1):
         if len(line) > reading.limit:
             raise ValueError(f"line {number} is longer than the limit of {reading.limit} bytes; the rest was not read")
-        if _UNDECODED.search(line):
+        if "\0" in line or (not line.isascii() and _UNDECODED.search(line)):
             raise ValueError(f"line {number} is not text in {text.encoding}, so the rest was not read; see --encoding")
         yield line.lstrip("\ufeff").rstrip("\x1a")  # Files that were joined keep their marks of start and end.
 
@@ -112,7 +113,7 @@ def _read_lines(lines: Iterable[str], name: str, folder: Path, reading: Reading,
         if not (text := line.strip()):
             continue
         try:
-            value = json.loads(text) if is_json or reading.takes == "numbers" else text
+            value = _loads(text) if is_json or reading.takes == "numbers" else text
             input = reading.of_text(value, folder) if type(value) is str else value
         except (ValueError, RecursionError) as error:
             input = InvalidInput(f"line {number} is not one JSON value: {_reason(error)}")
@@ -138,6 +139,13 @@ def _read_json(lines: Iterator[str], name: str, folder: Path, reading: Reading) 
     for number, value in enumerate(inputs, 1):
         input = reading.of_text(value, folder) if type(value) is str else value
         yield Entry(input, name if len(inputs) == 1 else f"{name}:{number}", len(text) // len(inputs))
+
+
+def _loads(text: str) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except msgspec.DecodeError:  # The slower parser reads Python's NaN, and words its complaints for people.
+        return json.loads(text)
 
 
 def _reason(error: Exception) -> str:

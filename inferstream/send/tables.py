@@ -26,6 +26,7 @@ _TEXT_COLUMNS = ["text", "prompt", "sentence"]
 _IMAGE_COLUMNS = ["image", "image_url", "path", "file", "filename", "url"]
 _USUAL_COLUMNS = {"text": _TEXT_COLUMNS, "either": _TEXT_COLUMNS, "images": _IMAGE_COLUMNS, "numbers": []}
 _TOTALS = {"total", "totals", "subtotal", "grand total", "sum"}
+_AS_JSON = {".": str.maketrans(";,", ",?"), ",": str.maketrans(";,.", ",.?")}
 _READ_NUMBERS = msgspec.json.Decoder(list[int | float]).decode
 
 
@@ -98,10 +99,13 @@ class _Layout:
         advice = "" if self._reading.columns else " (--column chooses the columns)"
 
         def numbers(cells: list[str], indexes: list[int]) -> list[float]:
-            if mark in (".", ""):
-                with suppress(msgspec.DecodeError):  # Most rows are JSON but for the brackets.
-                    if len(row := _READ_NUMBERS(f"[{','.join([cells[i] for i in indexes])}]")) == len(indexes):
-                        return row
+            if mark is not None:
+                try:  # Most rows are JSON but for their punctuation.
+                    row = _READ_NUMBERS(f"[{';'.join([cells[i] for i in indexes]).translate(_AS_JSON[mark or '.'])}]")
+                except msgspec.DecodeError:
+                    row = []
+                if len(row) == len(indexes):
+                    return row
             return [number(cells, index) for index in indexes]
 
         def number(cells: list[str], index: int) -> float:

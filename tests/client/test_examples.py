@@ -20,7 +20,7 @@ def test_the_examples_work_together_and_faust_stops_cleanly(deploy, triton):
     for example in "producer", "faust_service":
         assert list(load_config(EXAMPLES / example / "inferstream.toml").models) == ["fraud"]
     service = deploy(models={"fraud": {"triton_model": "example_fraud"}}, web={"port": free_port()})
-    refunds, alerts = (service.create_topic(f"{service.name}-alerts.{name}") for name in ("refunds", "alerts"))
+    refunds, alerts = service.create_topic(f"{service.name}-alerts.refunds"), f"{service.name}-alerts.alerts"
     folder = service.config.parent
     command = ["env", "-C", folder, sys.executable, EXAMPLES / "faust_service/alerts.py", "worker", "-l", "info"]
     faust = Process("Faust", command, folder / "faust.log", environment=os.environ)
@@ -34,6 +34,7 @@ def test_the_examples_work_together_and_faust_stops_cleanly(deploy, triton):
     try:
         for id, amount in {"r1": 5, "r2": 900, "r3": "much"}.items():
             refund(id, amount)
+        faust.wait_until(lambda: alerts in service.admin.list_topics(), 60)
         faust.wait_until(lambda: len(reasons()) == 2, 60)
         payments = (EXAMPLES / "producer/payments.jsonl").read_text()
         command = [sys.executable, EXAMPLES / "producer/checkout.py"]
