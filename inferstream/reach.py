@@ -4,16 +4,20 @@ import re
 import socket
 import ssl
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from inferstream.schemas.kafka_config import KafkaConfig
 
-REFUSING_ALERT = re.compile(
+# In OpenSSL's words. Other alerts can come from a server that is stopping.
+_REFUSING_ALERT = re.compile(
     r"alert ((bad |unsupported )?certificate( \w+)?|unknown ca|access denied|handshake failure)"
 )
-"""In OpenSSL's words. Other alerts can come from a server that is stopping."""
-
+# librdkafka gives a refusal the same code as a connection that broke during the login; only its words differ.
+_REFUSED_LOGIN = re.compile(
+    r"(?:SASL authentication error: |mechanism handshake failed: Broker: )"
+    r"(?!.*(?:Local: |Disconnected|could not be verified))(.*?)[: ]*\(after"
+)
 _PATIENCE_SECONDS = 2
 
 
@@ -24,44 +28,33 @@ class Obstacle(NamedTuple):
     """If not, an outage would look the same."""
 
 
-def why_kafka_fails(kafka: KafkaConfig, error: object = None) -> str:
+def why_kafka_fails(kafka: KafkaConfig, error: object = "it timed out") -> str:
     """The cause and the remedy, once a client of either library has given up with `error`. It blocks for a moment."""
-    if "Sasl" in type(error).__name__:
-        return login_refused(kafka, str(error))
-    tls, problems = kafka.tls_in_use, []
+    tls, obstacles = kafka.tls_in_use, {}
     for server in kafka.servers:
         if not (found := obstacle("kafka", server, 9092, tls.context() if tls else None)):
-            remedy = "check [kafka.sasl], and" if kafka.sasl else "if it wants a login, add [kafka.sasl]; else check"
-            return (
-                f"Kafka at {server} takes connections but does not answer; {remedy} that this is a broker's port and "
-                "that its `advertised.listeners` can be reached from here"
-            )
-        problems.append(f"Kafka at {server} {found.text}")
-        if found.is_certain:
-            return problems[-1]
-    return problems[0]
+            return _log_in(kafka, server) or f"Kafka at {server} answers now, but a call failed: {error}"
+        obstacles[server] = found
+    server = max(obstacles, key=lambda server: obstacles[server].is_certain)
+    return f"Kafka at {server} {obstacles[server].text}"
 
 
-def login_refused(kafka: KafkaConfig, words: str) -> str:
-    sasl = kafka.sasl
-    if sasl is None or "mechanisms" in words or "SASL state" in words or "IllegalSasl" in words:
+def refusal_in(error: str, kafka: KafkaConfig) -> str | None:
+    """The cause and the remedy, if one of librdkafka's errors is a refusal that waiting would not cure."""
+    broker = "Kafka at " + re.findall(r"(?:\w+://)?([^/ ]*)", error)[0]
+    if "certificate verify failed" in error:
+        return f"{broker} {_untrusted('kafka', 'certificate verify failed')}"
+    if alert := _REFUSING_ALERT.search(error):
+        return f"{broker} {_unwelcome('kafka', alert[1])}"
+    if not (refused := _REFUSED_LOGIN.search(error)):
+        return None
+    if "mechanism handshake" in error:
         remedy = "check `kafka.sasl.mechanism`, and that this listener uses SASL"
-    elif sasl.token_provider:
+    elif kafka.sasl and kafka.sasl.token_provider:
         remedy = "check what `kafka.sasl.token_provider` returns"
     else:
         remedy = "check `username` and `password` under [kafka.sasl]"
-    return f"Kafka refused the login ({words}); {remedy}"
-
-
-def untrusted(table: str, words: str) -> str:
-    return (
-        f"has a certificate that cannot be verified ({words}); "
-        f"set `{table}.tls.ca` to the authority that signed it, and use a host name that it bears"
-    )
-
-
-def unwelcome(table: str, words: str) -> str:
-    return f"refused our side of TLS ({words}); set a `certificate` and `key` that it trusts under [{table}.tls]"
+    return f"Kafka refused the login ({refused[1]}); {remedy}"
 
 
 def obstacle(
@@ -82,14 +75,46 @@ def obstacle(
         with connection, context.wrap_socket(connection, server_hostname=name or place.hostname) as secured:
             secured.settimeout(0.3)
             with suppress(TimeoutError):
-                secured.recv(1)  # In TLS 1.3, a client's certificate is refused after the handshake.
+                # In TLS 1.3, a client's certificate is refused after the handshake. gRPC then sends no alert.
+                if not secured.recv(1) and table == "triton":
+                    return Obstacle(_unwelcome(table, "it hung up after the handshake"), True)
             return None
     except ssl.SSLCertVerificationError as error:
-        text = untrusted(table, error.verify_message.rstrip("."))
+        text = _untrusted(table, error.verify_message.rstrip("."))
     except OSError as error:
         reason = str(getattr(error, "reason", None)).lower().replace("_", " ")
-        if not (alert := REFUSING_ALERT.search(reason)):
+        if not (alert := _REFUSING_ALERT.search(reason)):
             text = f"does not answer in TLS; if that port has none, set `tls = false` under [{table}]"
             return Obstacle(text, reason == "wrong version number") if tls else None
-        text = unwelcome(table, alert[1])
+        text = _unwelcome(table, alert[1])
     return Obstacle(text if tls else f"expects TLS; set `tls = true` under [{table}], or add [{table}.tls]", True)
+
+
+def _log_in(kafka: KafkaConfig, server: str) -> str | None:
+    """Asks through librdkafka, since kafka-python takes a refused login for a time-out."""
+    from confluent_kafka.admin import AdminClient
+
+    errors: list[Any] = []
+    admin = AdminClient(kafka.confluent_options() | {"log_level": 0, "error_cb": errors.append})
+    asked = admin.describe_cluster(request_timeout=_PATIENCE_SECONDS)
+    while not asked.done():
+        admin.poll(0.05)
+        if refusal := next(filter(None, (refusal_in(error.str(), kafka) for error in errors)), None):
+            return refusal
+    remedy = "check" if kafka.sasl else "if it wants a login, add [kafka.sasl]; else check"
+    silence = (
+        f"Kafka at {server} takes connections but does not answer; {remedy} that this is a broker's port and that "
+        "its `advertised.listeners` can be reached from here"
+    )
+    return silence if asked.exception() else None
+
+
+def _untrusted(table: str, words: str) -> str:
+    return (
+        f"has a certificate that cannot be verified ({words}); "
+        f"set `{table}.tls.ca` to the authority that signed it, and use a host name that it bears"
+    )
+
+
+def _unwelcome(table: str, words: str) -> str:
+    return f"refused our side of TLS ({words}); set a `certificate` and `key` that it trusts under [{table}.tls]"

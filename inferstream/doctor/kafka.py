@@ -1,5 +1,6 @@
 """The cluster, the topics, the group and transactions, with this configuration's credentials."""
 
+import time
 import uuid
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import Future
@@ -39,7 +40,9 @@ def check_kafka(config: Config, routes: Mapping[str, Route]) -> Iterator[Finding
     except KafkaException as exception:
         error = exception.args[0]
         is_silence = error.code() in (KafkaError._TIMED_OUT, KafkaError._TRANSPORT)
-        yield fault("kafka", why_kafka_fails(kafka) if is_silence else f"{error.str()}; see the broker's log")
+        yield fault(
+            "kafka", why_kafka_fails(kafka) if is_silence else f"{error.name()}: {error.str()}; see the broker's log"
+        )
 
 
 class _Cluster:
@@ -90,11 +93,8 @@ class _Cluster:
     def check_group(self) -> Iterator[Finding]:
         name = self._config.kafka.group
         subject, denied = f"group {name}", "it may not be joined; grant Read on it"
-        asked = self._admin.describe_consumer_groups(
-            [name], include_authorized_operations=True, request_timeout=_PATIENCE_SECONDS
-        )
         try:
-            group = self._wait(asked[name])
+            group = self._describe_group(name)
         except KafkaException as exception:
             if exception.args[0].code() == KafkaError.GROUP_AUTHORIZATION_FAILED:
                 yield fault(subject, denied)
@@ -110,6 +110,20 @@ class _Cluster:
             yield warning(subject, f"its members also read {', '.join(foreign)}; give each deployment its own group")
         else:
             yield ok(subject, counted(len(group.members), "member"))
+
+    def _describe_group(self, name: str) -> Any:
+        """A new cluster sets up its coordinators when it is first asked for one."""
+        give_up_at = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            asked = self._admin.describe_consumer_groups(
+                [name], include_authorized_operations=True, request_timeout=_PATIENCE_SECONDS
+            )
+            try:
+                return self._wait(asked[name])
+            except KafkaException as exception:
+                if "COORDINATOR" not in exception.args[0].name() or time.monotonic() > give_up_at:
+                    raise
+            time.sleep(0.1)
 
     def _check_topic(self, name: str, topic: Any) -> Iterator[Finding]:
         subject, settings = f"topic {name}", self._settings(name)

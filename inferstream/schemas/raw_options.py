@@ -52,6 +52,7 @@ IN_KAFKA_PYTHON = {
     "connections.max.idle.ms": "connections_max_idle_ms",
     "reconnect.backoff.ms": "reconnect_backoff_ms",
     "reconnect.backoff.max.ms": "reconnect_backoff_max_ms",
+    "socket.connection.setup.timeout.ms": "bootstrap_timeout_ms",
     "socket.receive.buffer.bytes": "receive_buffer_bytes",
     "socket.send.buffer.bytes": "send_buffer_bytes",
 }

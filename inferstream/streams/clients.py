@@ -4,6 +4,8 @@ A broker that says no to our credentials, or whose certificate we cannot trust, 
 `flush` raise `SetupError`. A connection that merely breaks, in whatever state, is an outage, and is tried again.
 """
 
+import atexit
+import ctypes
 import logging
 from concurrent.futures import Future, wait
 from functools import cache, partial
@@ -33,6 +35,8 @@ def client_options(kafka: KafkaConfig, own: dict[str, Any]) -> dict[str, Any]:
     """The user's raw options have the last word. Raises `SetupError` if librdkafka would not take them."""
     options = {**_RECOVERY, "logger": log, "log_level": 3, "error_cb": partial(_on_error, kafka)}
     options |= kafka.confluent_options() | own | kafka.options
+    if kafka.security_protocol != "PLAINTEXT":
+        _skip_exit_handlers()
     if kafka.options:
         # With these, the trial would connect.
         left_out = ("bootstrap.", "security.", "sasl.", "ssl.ca.", "ssl.certificate.", "ssl.key.")
@@ -65,6 +69,19 @@ def _try_out(*settings: tuple[str, Any]) -> None:
         Consumer(options).close() if "group.id" in options else Producer(options)
     except KafkaException as error:
         raise SetupError(f"kafka.options: {error.args[0].str()}") from None
+
+
+@cache
+def _skip_exit_handlers() -> None:
+    """Has the process end, with its status, as soon as Python has shut down.
+
+    After that, the OpenSSL inside librdkafka would free itself, and crash any client that is still in a handshake.
+    A client that a failure left behind, or that another thread holds, cannot be closed first.
+    """
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):  # glibc's; the handler that is added last runs first
+        atexit.register(libc.on_exit, libc._exit, None)
+        atexit.register(libc.fflush, None)
 
 
 def _on_error(kafka: KafkaConfig, error: KafkaError) -> None:

@@ -10,7 +10,7 @@ from inferstream.schemas.triton_config import TritonConfig
 from inferstream.triton.endpoint import Endpoint
 from inferstream.triton.errors import TritonError, Unavailable
 
-_DENIED = re.compile(r"is restricted|unauthenticated|unauthori[sz]ed|denied|forbidden|status: 40[13]", re.IGNORECASE)
+_DENIED = re.compile(r"(?i)is restricted|unauthenticated|unauthori[sz]ed|access denied|forbidden|status: 40[13]")
 
 
 def check_access(endpoint: Endpoint, config: TritonConfig) -> None:
@@ -19,7 +19,7 @@ def check_access(endpoint: Endpoint, config: TritonConfig) -> None:
         # Triton can restrict inference alone. A call that names no model runs nothing.
         endpoint.rpc("ModelInfer", service_pb2.ModelInferRequest(), 2)
     except Unavailable as error:
-        if refusal := explain(endpoint.url, config, str(error)):
+        if refusal := explain(endpoint.url, config, " ".join(str(error).split())):
             raise SetupError(refusal) from None
     except TritonError:
         pass
@@ -27,9 +27,10 @@ def check_access(endpoint: Endpoint, config: TritonConfig) -> None:
 
 def explain(url: str, config: TritonConfig, failure: str) -> str | None:
     """The cause and remedy of a failed call, unless it may be an outage."""
-    if _DENIED.search(failure):
-        return f"Triton at {url} refused the call ({' '.join(failure.split())}); check `triton.headers`"
-    if "failed to connect" not in failure or "refused" in failure or "/" in url:
+    if "failed to connect" not in failure:
+        is_denied = _DENIED.search(failure)
+        return f"Triton at {url} refused the call ({failure}); check `triton.headers`" if is_denied else None
+    if "Connection refused" in failure or "/" in url:  # down, or no host and port
         return None
     tls = config.tls_in_use
     found = obstacle("triton", url, 443, tls.context() if tls else None, tls.server_name if tls else None)

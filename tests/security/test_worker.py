@@ -1,0 +1,131 @@
+"""The worker, doctor and the other commands on a cluster that enforces ACLs, and on a guarded Triton."""
+
+import re
+from contextlib import ExitStack
+from itertools import count
+from pathlib import Path
+
+import pytest
+
+from tests.harness import Service, wait_for
+from tests.security.kit import PASSWORD, TRITON_KEY, run
+
+REQUEST = {"model": "double", "input": {"x": [1.0, 2.0]}}
+WRONG = "not-the-password"
+
+
+@pytest.fixture
+def deploy(cluster, guarded_triton, tmp_path):
+    numbers = count()
+
+    def make(user="worker", **kafka):
+        tables = {"kafka": cluster.login(user) | kafka, "triton": guarded_triton.settings, "models": {"double": {}}}
+        return services.enter_context(Service(cluster, guarded_triton, tmp_path / str(next(numbers)), **tables))
+
+    with ExitStack() as services:
+        yield make
+
+
+def documented_rights(service, who="worker"):
+    """The rows of the table of ACLs in the manual, so that it cannot ask for too little."""
+    names = {
+        "request topics": service.requests,
+        "reply topics": service.replies_topic,
+        "dead-letter topics": service.dead_topic,
+        "`<group>`": service.name,
+        "prefix `<group>-`": f"{service.name}-*",
+    }
+    manual = (Path(__file__).parents[2] / "docs/security.md").read_text()
+    rows = re.findall(rf"^\| {who}\b[^|]*\| (\w+) \| ([^|]+) \| ([\w, ]+) \|", manual, re.MULTILINE)
+    return [(right, kind, names[name]) for kind, name, rights in rows if name in names for right in rights.split(", ")]
+
+
+def only_line(worker):
+    wait_for(lambda: not worker.running, 40)
+    assert worker.returncode == 1
+    (line,) = worker.output().splitlines()
+    return line
+
+
+def test_exactly_once_with_the_least_rights(cluster, deploy, tmp_path):
+    (tmp_path / "password").write_text(f"{PASSWORD}\n")
+    service = deploy(delivery="exactly_once", options={"compression.type": "zstd"})
+    service.tables["kafka"]["sasl"]["password"] = {"file": "../password"}
+    service.write_config()
+    hidden, readable, small = (
+        service.create_topic(f"{service.replies_topic}.{name}", config={"max.message.bytes": "5000"}) for name in "abc"
+    )
+    more = [("Read", "Topic", readable), ("DescribeConfigs", "Topic", readable), ("Write", "Topic", small)]
+    cluster.allow("worker", [*documented_rights(service), *more])
+    examined = run("doctor", "--config", service.config)
+    assert examined.exit_code == 0, examined.output
+
+    worker = service.start("--log-level", "debug")
+    large = {"model": "double", "input": {"x": [number / 7 for number in range(20_000)]}}
+    requests = [large | {"reply_to": topic} for topic in (hidden, readable, small)] + [{"model": "absent"}, REQUEST]
+    *refused, unknown, answered = service.ask_all(requests, encoding="json")
+    assert [reply["error"]["code"] for reply in refused] == ["reply_topic_refused"] * 3
+    assert unknown["status"] == "error"
+    assert answered["output"]["y"]["data"] == [2, 4]
+    assert len(service.dead_letters(4)) == 4
+    assert len(service.replies()) == 5
+    shown = worker.output() + examined.output + "".join(worker.get(page)[1] for page in ("/", "/metrics", "/readyz"))
+    assert PASSWORD not in shown
+    assert TRITON_KEY not in shown
+
+
+@pytest.mark.parametrize(
+    ("missing", "resource"),
+    [
+        ("Read", "requests"),
+        ("Write", "replies_topic"),
+        ("DescribeConfigs", "dead_topic"),
+        ("Read", "name"),
+        ("Write", "transactional id"),
+    ],
+)
+def test_a_missing_right_stops_the_worker_and_doctor_names_it(cluster, deploy, missing, resource):
+    service = deploy(delivery="exactly_once")
+    name = getattr(service, resource, f"{service.name}-*")
+    rights = documented_rights(service)
+    cluster.allow("worker", [right for right in rights if (right[0], right[2]) != (missing, name)])
+    worker, examined = service.start(ready=False), run("doctor", "--config", service.config)
+    (fault,) = [line for line in examined.stdout.splitlines() if line.startswith("fault")]
+    for message in only_line(worker), fault:
+        assert re.search(f"(grant|needs) .*{missing}", message)
+        assert name.rstrip("*") in message
+    assert examined.exit_code == 1
+
+
+def test_a_wrong_password_is_the_only_line_of_the_worker(cluster, deploy):
+    line = only_line(deploy(sasl=cluster.login("worker", WRONG)["sasl"]).start(ready=False))
+    assert "Kafka refused the login" in line
+    assert WRONG not in line
+
+
+def test_a_wrong_header_stops_the_worker(deploy):
+    service = deploy("admin")
+    service.tables["triton"]["headers"] = {}
+    service.write_config()
+    assert "triton.headers" in only_line(service.start(ready=False))
+
+
+@pytest.mark.parametrize(
+    ("user", "password", "remedy"),
+    [("worker", WRONG, "`username` and `password`"), ("guest", PASSWORD, "[Aa]uthoriz|grant")],
+)
+def test_each_command_names_a_refusal(cluster, deploy, tmp_path, user, password, remedy):
+    service = deploy(sasl=cluster.login(user, password)["sasl"], options={"socket.connection.setup.timeout.ms": 1500})
+    (tmp_path / "x.json").write_text('{"x": [1.0]}')
+    commands = [
+        ["doctor"],
+        ["send", "double", tmp_path / "x.json"],
+        ["replay", "--to", service.create_topic(f"{service.name}.again")],
+        ["dead-letters", "list"],
+        ["dead-letters", "redrive"],
+    ]
+    for command in commands:
+        result = run(*command, "--config", service.config)
+        assert result.exit_code == 1, command
+        assert re.search(remedy, result.output), (command, result.output)
+        assert password not in result.output
