@@ -135,7 +135,7 @@ class Transport(ABC):
 
     def fail(self, call: Call, error: InferenceError) -> None:
         """Ends a call, unless it has ended or was forgotten."""
-        if not call.is_expected or self._calls.pop(call.token, None):
+        if not call.is_expected or self._calls.pop(call.token, None) is not None:
             self._deliver(call, call.blame(error))
 
     def fail_all(self, reason: str) -> None:
