@@ -15,6 +15,7 @@ REFUSED = {
         "enable.idempotence enable.gapless.guarantee max.in.flight* queuing.strategy"
     ),
     "an outage would fail replies": "retries message.send.max.retries message.timeout.ms delivery.timeout.ms",
+    "a client could hang after an outage": "metadata.recovery.strategy",
     "requests could be skipped unnoticed": "auto.offset.reset enable.partition.eof",
     "aborted requests would be answered": "isolation.level",
     "partitions must change hands one by one, between members with ids of their own": (

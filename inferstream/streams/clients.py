@@ -28,7 +28,19 @@ _RECOVERY = {
     "socket.timeout.ms": 10_000,
     "socket.connection.setup.timeout.ms": 5000,
     "socket.keepalive.enable": True,
+    # Bootstrapping anew, after all brokers were down, can leave a client waiting on a connection that it gave up.
+    "metadata.recovery.strategy": "none",
 }
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Each client logs each failed connection as an error. `_on_error` says what matters of that."""
+    if isinstance(record.args, tuple) and record.args[:1] == ("FAIL",):
+        record.levelno, record.levelname = logging.DEBUG, "DEBUG"
+    return log.isEnabledFor(record.levelno)
+
+
+log.addFilter(_is_news)
 
 
 def client_options(kafka: KafkaConfig, own: dict[str, Any]) -> dict[str, Any]:
@@ -85,7 +97,8 @@ def _skip_exit_handlers() -> None:
 
 
 def _on_error(kafka: KafkaConfig, error: KafkaError) -> None:
-    if refusal := refusal_in(error.str(), kafka):
+    # A listener without SASL says this, but so does any broker if a login is renewed twice within a second.
+    if "current SASL state" not in error.str() and (refusal := refusal_in(error.str(), kafka)):
         raise SetupError(refusal)
     if error.code() == KafkaError._ALL_BROKERS_DOWN:
         log.warning("Kafka is out of reach; requests wait. If it is up, `inferstream doctor` looks for the cause")
