@@ -1,3 +1,5 @@
+import psutil
+
 from inferstream.local.kafka import Kafka
 from inferstream.local.triton import Triton
 from tests.harness import Service, unload_model, wait_for, write_model
@@ -21,8 +23,9 @@ def test_an_idle_worker_is_unready_but_healthy_while_a_server_is_out_of_reach(tm
         assert code == 200
         assert "model second" in text
 
-        triton.kill()
-        kafka.kill()
+        servers = [psutil.Process(server.pid) for server in (triton, kafka.nodes[0])]
+        for server in servers:
+            server.suspend()
         wait_for(lambda: worker.get("/readyz")[1].count("out of reach") == 2)
         code, text = worker.get("/readyz")
         assert code == 503
@@ -32,11 +35,11 @@ def test_an_idle_worker_is_unready_but_healthy_while_a_server_is_out_of_reach(tm
         assert worker.get("/healthz") == (200, "ok")
         assert len(worker.output().splitlines()) < 12
 
-        kafka.start()
-        triton.start()
+        for server in servers:
+            server.resume()
         worker.wait_ready()
-        worker.kill()
-        kafka.kill()
+        for process in worker, kafka, triton:
+            process.kill()
 
 
 def test_a_stuck_codec_fails_the_health_check(hanging):
