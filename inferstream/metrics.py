@@ -7,14 +7,12 @@ import collections
 import logging
 import time
 from functools import cache
-from itertools import groupby
-from operator import attrgetter
 from typing import get_args
 
 from prometheus_client import Counter, Histogram
 
 from inferstream import tracing
-from inferstream.schemas.job import Job
+from inferstream.schemas.job import Job, by_model
 from inferstream.schemas.messages import Code
 from inferstream.schemas.report import Incident, Tally
 
@@ -71,7 +69,7 @@ def called(model: str, requests: int) -> None:
 def answered(jobs: list[Job], errors: list[Job]) -> None:
     """Counts jobs whose replies have been written. `errors` are those of them that failed."""
     failures = _count_errors(errors) if errors else {}
-    for model, group in _by_model(jobs).items():
+    for model, group in by_model(jobs).items():
         tally, failed = _tallies[model], failures.get(model, 0)
         _requests(model, "ok").inc(len(group) - failed)
         tally.answered += len(group)
@@ -89,15 +87,6 @@ def take_tallies() -> dict[str, Tally]:
     global _tallies
     taken, _tallies = _tallies, collections.defaultdict(Tally)
     return dict(taken)
-
-
-def _by_model(jobs: list[Job]) -> dict[str, list[Job]]:
-    if jobs and [job.model for job in jobs].count(jobs[0].model) == len(jobs):  # usual, and twice as quick
-        return {jobs[0].model: jobs}
-    groups: dict[str, list[Job]] = {}
-    for model, run in groupby(jobs, attrgetter("model")):
-        groups.setdefault(model, []).extend(run)
-    return groups
 
 
 def _count_errors(errors: list[Job]) -> dict[str, int]:

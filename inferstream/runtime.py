@@ -6,7 +6,7 @@ import platform
 
 from inferstream.schemas.units import MiB
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = 1, -1, -3, -8
 
 
 def tune() -> None:
@@ -21,3 +21,5 @@ def tune() -> None:
         mallopt(_M_TRIM_THRESHOLD, 64 * MiB)
         # Memory that one thread frees must be of use to the others, or each would keep its own peak.
         mallopt(_M_ARENA_MAX, 1)
+        # librdkafka frees small blocks by the thousand. Merging them later, once they have left the cache, costs more.
+        mallopt(_M_MXFAST, 0)

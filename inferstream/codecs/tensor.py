@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable, Iterator
-from itertools import chain, product, repeat
+from itertools import chain, product
 from math import prod
 from operator import attrgetter
 from typing import Annotated, Any, Literal
@@ -15,8 +15,8 @@ from inferstream.codecs.base import Allocate, Batch, Codec, Load, Sample, Tensor
 from inferstream.errors import SetupError
 from inferstream.schemas.config import Limits
 from inferstream.schemas.encoding import UNREADABLE, decoders
-from inferstream.schemas.job import Job
-from inferstream.schemas.messages import Rejected
+from inferstream.schemas.job import Job, group
+from inferstream.schemas.messages import ABSENT, Rejected
 from inferstream.schemas.model_config import ModelConfig
 from inferstream.schemas.names import unknown
 from inferstream.schemas.signature import Shape, Signature, TensorSpec
@@ -83,28 +83,28 @@ class TensorCodec(Codec):
         return outputs if context is None else {name: outputs[name] for name in context}
 
     def batches(self, jobs: list[Job], allocate: Allocate) -> Iterator[Batch]:
-        for layout in self._layouts:
-            if not jobs:
-                return
-            matched, inputs, jobs = layout.read(jobs)
-            if matched:
-                yield _UniformBatch(matched, [], inputs, layout.lead)
-        yield from super().batches(jobs, allocate)
+        irregular = []
+        for is_json, rest in group(jobs, [job.is_json for job in jobs]).items():
+            for layout in self._layouts:
+                if rest:
+                    matched, inputs, rest = layout.read(rest, is_json)
+                    if matched:
+                        yield _UniformBatch(matched, [], inputs, layout.lead, is_json)
+            irregular += rest
+        yield from super().batches(irregular, allocate)
 
     def finish(self, batch: Batch, outputs: Tensors) -> None:
         if not isinstance(batch, _UniformBatch):
             return super().finish(batch, outputs)
-        encodings = set(map(attrgetter("is_json"), batch.jobs))
-        results: dict[bool, list[dict[str, Tensor]]] = {}
-        for is_json in encodings:
-            (first, column), *others = [(name, _split(out, batch.lead, is_json)) for name, out in outputs.items()]
-            results[is_json] = [{first: tensor} for tensor in column]
-            for name, column in others:
-                for result, tensor in zip(results[is_json], column, strict=True):
-                    result[name] = tensor
-        for row, job in enumerate(batch.jobs):
-            job.outcome = results[job.is_json][row]
-        return None
+        for number, (name, output) in enumerate(outputs.items()):
+            datatype, shape = DATATYPES[output.dtype], batch.lead + output.shape[1:]
+            rows = zip(batch.jobs, _split(output, batch.is_json), strict=True)
+            if number == 0:
+                for job, data in rows:
+                    job.outcome = {name: Tensor(datatype, shape, data)}
+            else:
+                for job, data in rows:
+                    job.outcome[name] = Tensor(datatype, shape, data)
 
     def _fit(self, tensor: Array, spec: TensorSpec) -> tuple[Array, int | None]:
         """Returns the tensor and its number of rows, which is None for a single sample."""
@@ -126,6 +126,7 @@ class TensorCodec(Codec):
 
 class _UniformBatch(Batch):
     lead: Shape
+    is_json: bool
 
 
 _PACKING = {name: dtype.char for name, dtype in DTYPES.items() if dtype.kind in "iuf"} | {"INT64": "q", "UINT64": "Q"}
@@ -145,16 +146,16 @@ class _Layout:
         self._decode = decoders(msgspec.defstruct("Input", fields, rename=rename, forbid_unknown_fields=True, gc=False))
         self._packers = [_packer(spec, len(lead + spec.dims)) for spec in specs]
 
-    def read(self, jobs: list[Job]) -> tuple[list[Job], Tensors, list[Job]]:
+    def read(self, jobs: list[Job], is_json: bool) -> tuple[list[Job], Tensors, list[Job]]:
         """Returns the jobs that match, their inputs as one batch, and the other jobs."""
-        matched, parsed, others, decode = [], [], [], self._decode
+        matched, parsed, others, decode = [], [], [], self._decode[is_json]
         for job in jobs:
             request = job.request
-            if request.params:
+            if request.params is not ABSENT:
                 others.append(job)
                 continue
             try:
-                parsed.append(decode[job.is_json](request.input))
+                parsed.append(decode(request.input))
                 matched.append(job)
             except UNREADABLE:
                 others.append(job)
@@ -222,11 +223,10 @@ def _packer(spec: TensorSpec, rank: int) -> Callable[[list[Any]], list[bytes]]:
     return pack_each
 
 
-def _split(output: Array, lead: Shape, is_json: bool) -> Iterator[Tensor]:
-    """The same as `write_tensor` on each row, without a NumPy call for each."""
-    shape = lead + output.shape[1:]
+def _split(output: Array, is_json: bool) -> list[Any]:
+    """The `data` that `write_tensor` would give each row, without a NumPy call for each."""
     if output.dtype == object or not output.size:
-        return (write_tensor(output[row, ...].reshape(shape), is_json) for row in range(len(output)))
+        return [write_tensor(output[row, ...], is_json).data for row in range(len(output))]
     rows = output.reshape(len(output), -1)
-    data = rows.tolist() if is_json else rows.view(f"V{rows[0].nbytes}").ravel().tolist()
-    return map(Tensor, repeat(DATATYPES[output.dtype]), repeat(shape), data)
+    data: list[Any] = rows.tolist() if is_json else rows.view(f"V{rows[0].nbytes}").ravel().tolist()
+    return data

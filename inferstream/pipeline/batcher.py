@@ -8,11 +8,8 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import accumulate
-from operator import attrgetter
 
-from inferstream.schemas.job import Job
-
-size_of: Callable[[Job], int] = attrgetter("size")
+from inferstream.schemas.job import Job, size_of
 
 _COPIES = 3
 """How often a request's own bytes exist again while it is worked on: parsed, stacked and serialized."""
@@ -47,7 +44,7 @@ class Batcher:
         """Takes up to `count` jobs, and at least one, that can be worked on in `room` bytes; says how many it needs."""
         queue = self._returned or (may_start_new and self._new) or self._suspects
         jobs = [queue.popleft() for _ in range(min(count, len(queue)))]
-        needed = bytes_each * len(jobs) + _COPIES * sum(map(size_of, jobs))
+        needed = bytes_each * len(jobs) + _COPIES * size_of(jobs)
         if needed > room and jobs:
             totals = list(accumulate(bytes_each + _COPIES * job.size for job in jobs))
             fitting = max(1, bisect_right(totals, room))

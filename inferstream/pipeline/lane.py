@@ -13,14 +13,12 @@ from inferstream.pipeline.batcher import Batcher
 from inferstream.pipeline.blame import Undecided
 from inferstream.pipeline.budget import Budget
 from inferstream.pipeline.replica import Replica
-from inferstream.schemas.job import Job
+from inferstream.schemas.job import Job, outcome_size_of
 from inferstream.schemas.messages import Failure
 from inferstream.schemas.model_config import ModelConfig
 from inferstream.triton.errors import Busy, TritonError
 
 log = logging.getLogger(__name__)
-
-outcome_size_of: Callable[[Job], int] = attrgetter("outcome_size")
 
 _EXPIRED = Failure("deadline_exceeded", "the request's deadline passed before the model could be called")
 _BUSY_PAUSE_SECONDS = 0.05
@@ -45,6 +43,8 @@ class Lane:
         self.waiting = Batcher()
         self.busy = 0
         self.is_draining = False
+        self.is_gathering = False
+        """Whether only full batches may start, because more requests are about to come."""
         self.is_failing = False
         """Whether it has been down since it last served a batch. A sick server reports ready between failures."""
         self._config, self._budget, self._lock, self._spawn, self._settle = config, budget, lock, spawn, settle
@@ -71,6 +71,8 @@ class Lane:
             replica = min(free, key=attrgetter("busy"))
             codec, slots = replica.codec, self._slots(replica) * len(self.replicas)
             self._stock = max(2 * codec.window, 2 * slots)
+            if self.is_gathering and len(self.waiting) < codec.window:
+                return
             jobs, reserved = self.waiting.take(
                 codec.window,
                 min(room, self._budget.work.share // slots),
@@ -130,7 +132,7 @@ class Lane:
         else:
             self.is_failing = False
         with self._lock:
-            self._budget.outcomes.add(self.name, sum(map(outcome_size_of, jobs)))
+            self._budget.outcomes.add(self.name, outcome_size_of(jobs))
         self._settle(jobs)
         with self._lock:
             self.waiting.put_back(again)

@@ -6,20 +6,17 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import groupby
-from operator import attrgetter
 
 from inferstream.codecs import check_config
 from inferstream.errors import SetupError
 from inferstream.pipeline.allowance import Allowance
-from inferstream.pipeline.batcher import size_of
 from inferstream.pipeline.budget import Budget
 from inferstream.pipeline.cache import ResultCache
 from inferstream.pipeline.fetch import Fetcher
-from inferstream.pipeline.lane import Lane, outcome_size_of
+from inferstream.pipeline.lane import Lane
 from inferstream.pipeline.replica import Replica
 from inferstream.schemas.config import Config
-from inferstream.schemas.job import Job, Sink
+from inferstream.schemas.job import Job, Sink, by_model, group, outcome_size_of, size_of
 from inferstream.schemas.messages import Rejected
 from inferstream.triton.access import check_access
 from inferstream.triton.endpoint import Endpoint
@@ -43,6 +40,7 @@ class Pipeline:
         self._config, self._on_crash = config, on_crash
         self._lock = threading.Condition()
         self._closed = threading.Event()
+        self._gathering: set[str] = set()
         self._threads = ThreadPoolExecutor(_THREADS, "lane")
         self._allowance = Allowance(self.budget, self._lock)
         self._fetcher = Fetcher(config, self._allowance, self._resume, on_crash)
@@ -91,10 +89,18 @@ class Pipeline:
                 job.sink = sink
                 fresh.append(job)
         with self._lock:
-            self.budget.requests.add(model, sum(map(size_of, jobs)))
+            self.budget.requests.add(model, size_of(jobs))
             if fresh:
                 self.lanes[model].waiting.add(fresh)
                 self.lanes[model].dispatch()
+
+    def gather(self, models: Collection[str]) -> None:
+        """Until the next call, which must come soon, `models` start only full batches."""
+        with self._lock:
+            for name in self._gathering.symmetric_difference(models):
+                self.lanes[name].is_gathering = name in models
+                self.lanes[name].dispatch()
+            self._gathering = set(models)
 
     def spill(self, job: Job) -> None:
         """Moves a finished job's output to the store, and then hands the job to its sink again. Needs `can_spill`."""
@@ -104,10 +110,9 @@ class Pipeline:
         """Gives back the memory of jobs that their sink is done with."""
         with self._lock:
             self._allowance.release(jobs)
-            for model, run in groupby(jobs, attrgetter("model")):
-                group = list(run)
-                self.budget.requests.add(model, -sum(map(size_of, group)))
-                self.budget.outcomes.add(model, -sum(map(outcome_size_of, group)))
+            for model, own in by_model(jobs).items():
+                self.budget.requests.add(model, -size_of(own))
+                self.budget.outcomes.add(model, -outcome_size_of(own))
                 if model:
                     self.lanes[model].dispatch()
             self._lock.notify_all()
@@ -159,8 +164,8 @@ class Pipeline:
         if needy := [job for job in jobs if job.outcome is None]:
             jobs = [job for job in jobs if job.outcome is not None]
         self._allowance.drop_content(jobs)
-        for sink, group in groupby(jobs, attrgetter("sink")):
-            sink.finished(list(group))
+        for sink, own in group(jobs, [job.sink for job in jobs]).items():
+            sink.finished(own)
         for job in needy:
             self._fetcher.fetch(job)
 

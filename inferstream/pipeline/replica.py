@@ -2,9 +2,7 @@
 
 import threading
 import time
-from collections import defaultdict
 from contextlib import suppress
-from operator import attrgetter
 
 from msgspec.structs import replace
 from tritonclient.grpc import service_pb2
@@ -15,7 +13,7 @@ from inferstream.pipeline.blame import Judge
 from inferstream.pipeline.cache import ResultCache
 from inferstream.pipeline.runner import Runner
 from inferstream.schemas.config import Limits
-from inferstream.schemas.job import Job
+from inferstream.schemas.job import Job, group
 from inferstream.schemas.messages import Failure, Rejected
 from inferstream.schemas.model_config import ModelConfig
 from inferstream.schemas.names import quote
@@ -84,24 +82,21 @@ class Replica:
 
     def serve(self, jobs: list[Job]) -> None:
         """Gives each job an outcome, unless it waits for content. Raises `TritonError` if some must be tried again."""
-        for version, group in self._by_version(jobs).items():
+        for version, own in self._by_version(jobs).items():
             try:
-                if self._config.sha256 and any(map(_is_by_hash, set(map(attrgetter("request.model"), group)))):
-                    self._serve_pinned(version, group)
+                if self._config.sha256 and any(map(_is_by_hash, {job.request.model for job in own})):
+                    self._serve_pinned(version, own)
                 else:
-                    self._serve(version, group)
+                    self._serve(version, own)
             except Rejected as rejection:
-                for job in group:
+                for job in own:
                     job.outcome = rejection.failure
 
     def _by_version(self, jobs: list[Job]) -> dict[str, list[Job]]:
-        if set(map(attrgetter("request.version"), jobs)) == {None}:
-            return {self._default_version: jobs}
-        groups = defaultdict(list)
-        for job in jobs:
-            version = "" if job.request.version is None else str(job.request.version)
-            groups[version or self._default_version].append(job)
-        return groups
+        default = self._default_version
+        return group(
+            jobs, [default if job.request.version is None else str(job.request.version) or default for job in jobs]
+        )
 
     def _serve_pinned(self, version: str, jobs: list[Job]) -> None:
         """Weights can be replaced at any moment, so the answers stand only if they were right before and after."""

@@ -1,11 +1,13 @@
 """A request on its way through the worker."""
 
-from typing import Any, Protocol
+from collections import defaultdict
+from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct
 
 from inferstream.schemas.messages import Request
 
+K = TypeVar("K")
 Headers = list[tuple[str, bytes | None]]
 
 JOB_OVERHEAD = 800
@@ -71,3 +73,25 @@ class Job(Struct, gc=False, eq=False):
     track: Any = None
     is_held: bool = False
     """Whether it is finished and waits in the ledger for an earlier request."""
+
+
+def group(jobs: list[Job], keys: list[K]) -> dict[K, list[Job]]:
+    """Sorts `jobs` by their `keys`, keeping their order. It is quickest when all are alike, as they mostly are."""
+    if keys and keys.count(keys[0]) == len(keys):
+        return {keys[0]: jobs}
+    groups = defaultdict(list)
+    for key, job in zip(keys, jobs, strict=True):
+        groups[key].append(job)
+    return groups
+
+
+def by_model(jobs: list[Job]) -> dict[str, list[Job]]:
+    return group(jobs, [job.model for job in jobs])
+
+
+def size_of(jobs: list[Job]) -> int:
+    return sum([job.size for job in jobs])
+
+
+def outcome_size_of(jobs: list[Job]) -> int:
+    return sum([job.outcome_size for job in jobs])

@@ -54,6 +54,7 @@ class AtLeastOnce:
 
     def hurry(self) -> None:
         """Sends a few waiting replies now, without the linger that fills batches under load."""
+        self._producer.poll(0)  # frees the acknowledged ones while their memory is still in the CPU's cache
         if 0 < len(self._producer) < 200:
             self._producer.flush(0.002)
 
@@ -125,6 +126,7 @@ class ExactlyOnce(AtLeastOnce):
 
     def hurry(self) -> None:
         """Nothing is visible before the commit."""
+        self._producer.poll(0)
 
     def commit(self, offsets: list[TopicPartition], group: Offsets, *, wait: bool) -> None:
         if offsets:

@@ -20,7 +20,7 @@ from inferstream.streams.partition import Partition, PartitionKey
 log = logging.getLogger(__name__)
 
 _MESSAGE_OVERHEAD = 400  # in librdkafka's queue
-_MOST_RECORDS = 4096
+MOST_RECORDS = 4096
 _CAUTION_SECONDS = 60
 """How long fetches stay small after records were seen to inflate."""
 
@@ -63,10 +63,10 @@ class Fetcher:
         first = self.consumer.poll(timeout)
         if first is None:
             return []
-        # Take about a quarter of the prefetch at a time, but only slowly believe that records have become small.
+        # Take about an eighth of the prefetch at a time, but only slowly believe that records have become small.
         messages = [first, *self.consumer.consume(self._count, 0)]
-        size = sum(map(len, messages)) / len(messages)
-        self._count = max(1, min(int(self._prefetch_bytes / 8 / (size + 1)), 4 * self._count, _MOST_RECORDS))
+        size = sum(map(len, sample := messages[::16])) / len(sample)
+        self._count = max(1, min(int(self._prefetch_bytes / 8 / (size + 1)), 4 * self._count, MOST_RECORDS))
         return messages
 
     def close(self) -> None:

@@ -5,7 +5,6 @@ import uuid
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Message
@@ -37,22 +36,23 @@ class Outbox:
         self._bounced: list[tuple[Job, str, KafkaError]] = []
 
     def answer(self, jobs: list[Job]) -> None:
-        reply_topics = set(map(attrgetter("request.reply_to"), jobs)) - {None}
-        self._topics.learn({*self._own_topics, *reply_topics})
-        for topic in (*self._own_topics, *reply_topics):
+        own = self._own_topics
+        topics = {*own, *filter(None, {job.request.reply_to for job in jobs})}
+        self._topics.learn(topics)
+        for topic in topics:
             self._fit_batches(topic)
-        facts = {topic: self._topics[topic] for topic in self._own_topics}
-        limits = {topic: 0 if facts[topic].needs_key else facts[topic].limit for topic in facts}
+        limits = {
+            topic: facts.limit for topic in topics if not (facts := self._topics[topic]).refusal and not facts.needs_key
+        }
         produce, errors = self._delivery.begin().produce, []
         for job in jobs:
             if type(job.outcome) is not Failure:
                 try:
                     topic, value, key, partition, headers = job.track.format.result(job)
                     # The job's size is more than its key and headers take.
-                    if partition < 0 and len(value) + job.size < limits.get(topic, 0):
-                        produce(
-                            topic, value, key, -1, None, None, 0, headers
-                        )  # A keyword would cost half as much again.
+                    if partition < 0 and len(value) + job.size < limits[topic]:
+                        on_failure = None if topic in own else partial(self._on_bounce, job)
+                        produce(topic, value, key, -1, on_failure, None, 0, headers)  # A keyword would cost half again.
                         continue
                 except Exception:  # Whatever it was, it happens again below and is dealt with.
                     pass

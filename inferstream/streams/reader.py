@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from itertools import groupby
-from operator import attrgetter
 from queue import SimpleQueue
 from typing import Any, Protocol
 
@@ -16,11 +15,13 @@ from inferstream import metrics, watchdog
 from inferstream.errors import SetupError
 from inferstream.formats.base import Format, NotNow
 from inferstream.pipeline import Pipeline
-from inferstream.schemas.job import Job, Sink
-from inferstream.streams.fetcher import Fetcher
+from inferstream.schemas.job import Job, Sink, group
+from inferstream.streams.fetcher import MOST_RECORDS, Fetcher
 from inferstream.streams.partition import Partition, track_name
 
 log = logging.getLogger(__name__)
+
+_GATHER_SECONDS = 0.25
 
 Tracks = list[tuple[str, Format, list[Job]]]
 
@@ -45,6 +46,7 @@ class Reader:
         self._paused: dict[Partition, Callable[[], bool]] = {}
         """Each with the test of whether it may go on."""
         self._is_stopping = False
+        self._gather_until = 0.0
 
     def open(self, partitions: list[Partition]) -> None:
         self._orders.put(partial(self._fetcher.start, [p for p in partitions if p.end is None or p.position < p.end]))
@@ -68,9 +70,10 @@ class Reader:
             # requests and deadlines behind a slow model, and because librdkafka's events must be served.
             self._pipeline.wait_for_demand(0.25)
             self._writer.wait_until_idle(0.05)
-            if messages := self._fetcher.read(0.05):
-                began = time.perf_counter()
-                self._sort(messages)
+            messages = self._fetcher.read(0.05)
+            began = time.perf_counter()
+            self._sort(messages)
+            if messages:
                 metrics.spent("read", time.perf_counter() - began)
         self._fetcher.close()
 
@@ -96,6 +99,13 @@ class Reader:
         for key, records in runs.items():
             if partition := self._fetcher.partitions.get(key):
                 self._take(partition, records, fresh)
+        # With many models on a topic, each read brings each only part of a batch, and a call costs as much as hundreds
+        # of small requests. So while there is a backlog of those, they gather over several reads.
+        if len(messages) < MOST_RECORDS // 2 or time.monotonic() > self._gather_until:
+            self._gather_until = time.monotonic() + _GATHER_SECONDS
+            self._pipeline.gather(())
+        else:
+            self._pipeline.gather(fresh.keys() - {""})
         for model, jobs in fresh.items():
             self._pipeline.submit(model, jobs, self._writer)
         for event in events:
@@ -122,13 +132,11 @@ class Reader:
 
     def _read(self, partition: Partition, format: Format, records: list[Any]) -> Tracks:
         jobs = format.read(records)
-        by_model: dict[str | None, list[Job]] = defaultdict(list)
-        for model, run in groupby(jobs, attrgetter("request.model")):
-            by_model[model] += run
-        tracks = [(track_name(format, model), format, group) for model, group in by_model.items()]
+        by_model = group(jobs, [job.request.model for job in jobs])
+        tracks = [(track_name(format, model), format, own) for model, own in by_model.items()]
         if partition.position < (inherited := partition.ledger.inherited).read:
-            for name, _, group in tracks:
-                group[:] = [job for job in group if not inherited.is_answered(name, job.record.offset())]
+            for name, _, own in tracks:
+                own[:] = [job for job in own if not inherited.is_answered(name, job.record.offset())]
         return [track for track in tracks if track[2]]
 
     def _advance(self, partition: Partition, position: int, tracks: Tracks, fresh: dict[str, list[Job]]) -> None:

@@ -134,6 +134,7 @@ class Writer:
 
     def _commit(self, *, wait: bool) -> None:
         began, self._has_news = time.perf_counter(), False
+        self._is_idle.set()  # From here it mostly waits for the broker.
         self._outbox.flush()
         checkpoints = {key: partition.ledger.checkpoint() for key, partition in self.partitions.items()}
         # A commit that was not waited for may yet fail, so the last one before a handover repeats them all.
