@@ -76,8 +76,9 @@ class Tokens:
             return self._token
 
     def for_librdkafka(self, _: str) -> tuple[str, float, str, dict[str, str]]:
+        """It asks again only just before the expiry that it is told, so that is when we mean to renew."""
         token = self.current()
-        return token.value, token.expires_at, "", token.extensions
+        return token.value, max(self._renew_at, time.time() + 1), "", token.extensions
 
     # These two are what kafka-python asks of a provider.
 

@@ -95,7 +95,8 @@ def _log_in(kafka: KafkaConfig, server: str) -> str | None:
     from confluent_kafka.admin import AdminClient
 
     errors: list[Any] = []
-    admin = AdminClient(kafka.confluent_options() | {"log_level": 0, "error_cb": errors.append})
+    options: dict[str, Any] = {**kafka.confluent_options(), "log_level": 0, "error_cb": errors.append}
+    admin = AdminClient(options)
     asked = admin.describe_cluster(request_timeout=_PATIENCE_SECONDS)
     while not asked.done():
         admin.poll(0.05)

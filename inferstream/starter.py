@@ -30,7 +30,8 @@ _HEAD = """\
 
 [kafka]
 bootstrap_servers = {servers}
-group = {group}  # Workers that share it share the requests; each other group answers them all again.
+# Workers that share a group share the requests. Another group on the same topics answers them all again.
+group = {group}
 # delivery = "exactly_once"
 # tls = true
 # sasl = {{ mechanism = "SCRAM-SHA-512", username = "", password = {{ env = "KAFKA_PASSWORD" }} }}

@@ -31,7 +31,7 @@ from inferstream.cli import main
 for line in sys.argv[1:]:
     main([*line.split(), "--help"], standalone_mode=False)
     loaded = {name.partition(".")[0] for name in sys.modules.keys() - before} - sys.stdlib_module_names
-    heavy = {name for name in loaded if not name.startswith("_")} - {"click", "inferstream", "msgspec", "typing_extensions"}
+    heavy = {name for name in loaded if name[0] != "_"} - {"click", "inferstream", "msgspec", "typing_extensions"}
     assert not heavy, f"`inferstream {line} --help` imports {heavy}"
 """
 

@@ -17,7 +17,7 @@ from tests.harness import wait_for
 PASSWORD = "p4ss w0rd,=$é"
 KEY_PASSWORD = "opens-the-key"
 KEY_HEADER, TRITON_KEY = "triton-grpc-protocol-key", "opens-triton"
-USERS = ("admin", "worker", "guest")
+USERS = ("admin", "worker", "caller", "guest")
 """Only the first has rights of its own."""
 
 _LOGIN = "org.apache.kafka.common.security"

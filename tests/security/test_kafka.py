@@ -8,6 +8,7 @@ import time
 from contextlib import closing, suppress
 
 import pytest
+from confluent_kafka import KafkaException
 from confluent_kafka.admin import AdminClient
 from kafka import KafkaAdminClient
 from kafka.errors import KafkaError as KafkaPythonError
@@ -115,10 +116,17 @@ def test_a_refusal_is_one_line_with_its_remedy(settings, listener, table, remedy
         ("TLS", {}, "set `tls = true`"),
         ("BARE", {"sasl": login("PLAIN")}, "set `tls = false`"),
         ("SASL", {"tls": CA}, "add [kafka.sasl]"),
+        ("TLS", {"tls": CA, "sasl": login("PLAIN")}, "that this listener uses SASL"),
     ],
 )
 def test_the_wrong_kind_of_listener_is_named(settings, listener, table, remedy):
     assert remedy in why_kafka_fails(settings(listener, **table))
+
+
+def test_what_a_hasty_renewal_of_a_login_is_told_is_no_refusal(settings):
+    """A listener without SASL gives the same answer, and gives it every time."""
+    with pytest.raises(KafkaException, match="TIMED_OUT"):
+        ask_confluent(settings("TLS", tls=CA, sasl=login("PLAIN")), 0.5)
 
 
 @pytest.mark.parametrize(

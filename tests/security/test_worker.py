@@ -1,5 +1,6 @@
 """The worker, doctor and the other commands on a cluster that enforces ACLs, and on a guarded Triton."""
 
+import json
 import re
 from contextlib import ExitStack
 from itertools import count
@@ -12,15 +13,22 @@ from tests.security.kit import PASSWORD, TRITON_KEY, run
 
 REQUEST = {"model": "double", "input": {"x": [1.0, 2.0]}}
 WRONG = "not-the-password"
+RIGHTS = [
+    ("Read", "requests"),
+    ("Write", "replies_topic"),
+    ("DescribeConfigs", "dead_topic"),
+    ("Read", "name"),
+    ("Write", "transactional id"),
+]
 
 
-@pytest.fixture
-def deploy(cluster, guarded_triton, tmp_path):
-    numbers = count()
+@pytest.fixture(scope="module")
+def deploy(cluster, guarded_triton, tmp_path_factory):
+    folder, numbers = tmp_path_factory.mktemp("secured"), count()
 
     def make(user="worker", **kafka):
         tables = {"kafka": cluster.login(user) | kafka, "triton": guarded_triton.settings, "models": {"double": {}}}
-        return services.enter_context(Service(cluster, guarded_triton, tmp_path / str(next(numbers)), **tables))
+        return services.enter_context(Service(cluster, guarded_triton, folder / str(next(numbers)), **tables))
 
     with ExitStack() as services:
         yield make
@@ -47,10 +55,10 @@ def only_line(worker):
     return line
 
 
-def test_exactly_once_with_the_least_rights(cluster, deploy, tmp_path):
+def test_exactly_once_with_the_least_rights(cluster, deploy, tmp_path, monkeypatch):
     (tmp_path / "password").write_text(f"{PASSWORD}\n")
     service = deploy(delivery="exactly_once", options={"compression.type": "zstd"})
-    service.tables["kafka"]["sasl"]["password"] = {"file": "../password"}
+    service.tables["kafka"]["sasl"]["password"] = {"file": str(tmp_path / "password")}
     service.write_config()
     hidden, readable, small = (
         service.create_topic(f"{service.replies_topic}.{name}", config={"max.message.bytes": "5000"}) for name in "abc"
@@ -69,60 +77,68 @@ def test_exactly_once_with_the_least_rights(cluster, deploy, tmp_path):
     assert answered["output"]["y"]["data"] == [2, 4]
     assert len(service.dead_letters(4)) == 4
     assert len(service.replies()) == 5
+
+    cluster.allow("caller", documented_rights(service, "caller"))
+    monkeypatch.setenv("INFERSTREAM_KAFKA__SASL__USERNAME", "caller")
+    (tmp_path / "x.json").write_text('{"x": [3.0]}')
+    sent = run("send", "double", tmp_path / "x.json", "--config", service.config)
+    assert json.loads(sent.stdout)["output"]["y"]["data"] == [6]
     shown = worker.output() + examined.output + "".join(worker.get(page)[1] for page in ("/", "/metrics", "/readyz"))
     assert PASSWORD not in shown
     assert TRITON_KEY not in shown
+    worker.stop()
+    assert worker.returncode == 0
 
 
-@pytest.mark.parametrize(
-    ("missing", "resource"),
-    [
-        ("Read", "requests"),
-        ("Write", "replies_topic"),
-        ("DescribeConfigs", "dead_topic"),
-        ("Read", "name"),
-        ("Write", "transactional id"),
-    ],
-)
-def test_a_missing_right_stops_the_worker_and_doctor_names_it(cluster, deploy, missing, resource):
-    service = deploy(delivery="exactly_once")
-    name = getattr(service, resource, f"{service.name}-*")
-    rights = documented_rights(service)
-    cluster.allow("worker", [right for right in rights if (right[0], right[2]) != (missing, name)])
-    worker, examined = service.start(ready=False), run("doctor", "--config", service.config)
+@pytest.fixture(scope="module")
+def lacking(cluster, deploy):
+    """For each right, a service that has all but that one, and the resource's name. The workers start together."""
+    services = {}
+    for missing, resource in RIGHTS:
+        service = deploy(delivery="exactly_once")
+        name = getattr(service, resource, f"{service.name}-*")
+        cluster.allow("worker", [right for right in documented_rights(service) if right[::2] != (missing, name)])
+        service.start(ready=False)
+        services[missing, resource] = service, name
+    return services
+
+
+@pytest.mark.parametrize(("missing", "resource"), RIGHTS)
+def test_a_missing_right_stops_the_worker_and_doctor_names_it(lacking, missing, resource):
+    service, name = lacking[missing, resource]
+    examined = run("doctor", "--config", service.config)
     (fault,) = [line for line in examined.stdout.splitlines() if line.startswith("fault")]
-    for message in only_line(worker), fault:
+    for message in only_line(service.workers[0]), fault:
         assert re.search(f"(grant|needs) .*{missing}", message)
         assert name.rstrip("*") in message
     assert examined.exit_code == 1
 
 
-def test_a_wrong_password_is_the_only_line_of_the_worker(cluster, deploy):
-    line = only_line(deploy(sasl=cluster.login("worker", WRONG)["sasl"]).start(ready=False))
-    assert "Kafka refused the login" in line
-    assert WRONG not in line
-
-
-def test_a_wrong_header_stops_the_worker(deploy):
+def test_a_wrong_password_or_header_is_the_only_line_of_the_worker(deploy):
     service = deploy("admin")
-    service.tables["triton"]["headers"] = {}
-    service.write_config()
-    assert "triton.headers" in only_line(service.start(ready=False))
+    mistakes = {
+        "KAFKA__SASL__PASSWORD": "Kafka refused the login",
+        "TRITON__HEADERS__TRITON_GRPC_PROTOCOL_KEY": "triton.headers",
+    }
+    workers = [service.start(ready=False, environment={f"INFERSTREAM_{key}": WRONG}) for key in mistakes]
+    for worker, cause in zip(workers, mistakes.values(), strict=True):
+        assert cause in only_line(worker)
+        assert WRONG not in worker.output()
 
 
 @pytest.mark.parametrize(
     ("user", "password", "remedy"),
-    [("worker", WRONG, "`username` and `password`"), ("guest", PASSWORD, "[Aa]uthoriz|grant")],
+    [("worker", WRONG, "`username` and `password`"), ("guest", PASSWORD, "grant")],
 )
 def test_each_command_names_a_refusal(cluster, deploy, tmp_path, user, password, remedy):
     service = deploy(sasl=cluster.login(user, password)["sasl"], options={"socket.connection.setup.timeout.ms": 1500})
     (tmp_path / "x.json").write_text('{"x": [1.0]}')
     commands = [
         ["doctor"],
-        ["send", "double", tmp_path / "x.json"],
         ["replay", "--to", service.create_topic(f"{service.name}.again")],
         ["dead-letters", "list"],
         ["dead-letters", "redrive"],
+        ["send", "double", tmp_path / "x.json"],
     ]
     for command in commands:
         result = run(*command, "--config", service.config)
