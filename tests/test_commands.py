@@ -45,7 +45,7 @@ def stand_ins(command):
     """Something for each argument and option that must be given."""
     yield from ["--to", "sample"] if command is COMMANDS["replay",] else ()
     for parameter in command.params:
-        if parameter.name.endswith("port"):  # The default one may be taken.
+        if parameter.name.endswith("_port"):  # The default one may be taken.
             yield from [parameter.opts[0], "0"]
         elif parameter.required:
             yield from parameter.opts[:1] if isinstance(parameter, click.Option) else ()
