@@ -65,7 +65,6 @@ services:
     ports: ["127.0.0.1:6066:6066"]
     volumes:
       - ./deploy:/etc/inferstream:ro
-      - ./deploy/models:/models:ro # where the builder's printed tables look for labels
       - shared-memory:/dev/shm
     depends_on:
       kafka: { condition: service_healthy }

@@ -15,13 +15,13 @@ import faust
 import mode
 from faust.app import BootStrategy
 
-from inferstream import logs, tracing
 from inferstream.config import load_config
 from inferstream.schemas.config import Config
 from inferstream.streams.worker import Worker
-from inferstream.supervisor import Seat
+from inferstream.telemetry import logs, tracing
 from inferstream.web.listener import announce, listen
 from inferstream.web.monitor import Monitor
+from inferstream.web.seat import Seat
 from inferstream.web.server import serve
 
 _FAUST_LOG = logging.getLogger("faust.inferstream")  # Services would log their every step as ours.

@@ -2,17 +2,14 @@
 
 import logging
 import re
-import runpy
 import ssl
-import sys
 import threading
 import time
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from pkgutil import resolve_name
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from inferstream import plugins
 from inferstream.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -57,7 +54,7 @@ class Tokens:
     """The OAUTHBEARER tokens of one `token_provider`, shared by all clients. Any thread may call it."""
 
     def __init__(self, provider: str) -> None:
-        self._name, self._provide = provider, _import(provider)
+        self._name, self._provide = provider, plugins.load("kafka.sasl.token_provider", provider)
         self._lock = threading.Lock()
         self._token, self._renew_at = Token("", 0, {}), 0.0
 
@@ -111,18 +108,6 @@ class Tokens:
 @cache
 def tokens_of(provider: str) -> Tokens:
     return Tokens(provider)
-
-
-def _import(name: str) -> Callable[[], Any]:
-    module, _, attribute = name.rpartition(":")
-    sys.path.append(str(Path.cwd()))  # An installed command, unlike `python -m`, does not look there.
-    try:
-        function: Callable[[], Any] = (
-            runpy.run_path(module)[attribute] if module.endswith(".py") else resolve_name(name)
-        )
-    except Exception as error:
-        raise _fault(f"cannot load {name}: {type(error).__name__}: {error}") from None
-    return function
 
 
 def _fault(text: str) -> SetupError:

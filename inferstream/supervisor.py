@@ -14,7 +14,6 @@ import multiprocessing
 import os
 import shutil
 import signal
-import socket
 import threading
 import time
 from collections.abc import Callable
@@ -23,12 +22,12 @@ from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
 
-from inferstream import logs
 from inferstream.errors import SetupError
 from inferstream.schemas.config import Config
+from inferstream.telemetry import logs
 from inferstream.web.listener import listen
+from inferstream.web.seat import Seat
 
 log = logging.getLogger(__name__)
 
@@ -39,24 +38,6 @@ _STEADY_SECONDS = 60
 _LAST_COMMIT_SECONDS = 25
 """What a stopping process is given beyond `limits.drain`."""
 _START_SECONDS = 120
-
-
-class Seat(NamedTuple):
-    """A process's place among its siblings."""
-
-    number: int
-    """From 1 to `total`. A process that is started again keeps it."""
-    total: int
-    folder: Path
-    listener: socket.socket
-    is_restart: bool = False
-
-    def report_file(self, number: int | None = None) -> Path:
-        return self.folder / f"{number or self.number}.report"
-
-    @property
-    def mistake_file(self) -> Path:
-        return self.folder / f"{self.number}.mistake"
 
 
 class _Child:

@@ -55,7 +55,7 @@ def stand_ins(command):
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("inferstream.logs.set_up", lambda *_, **__: None)  # It would outlast the test.
+    monkeypatch.setattr("inferstream.telemetry.logs.set_up", lambda *_, **__: None)  # It would outlast the test.
     (tmp_path / "sample").write_text("{}")
 
 

@@ -65,11 +65,11 @@ def _reading(function: Callable[..., None]) -> Callable[..., None]:
 @contextmanager
 def _opened(options: dict[str, Any]) -> Iterator[tuple["DeadLetters", "Filter"]]:
     """Takes the options that it uses out of `options`."""
-    from inferstream import logs
     from inferstream.config import load_config
     from inferstream.schemas.times import parse_span
     from inferstream.streams.dead_letters import DeadLetters, Filter, parse_place
     from inferstream.streams.log import explained
+    from inferstream.telemetry import logs
 
     logs.set_up("error")
     path: Path = options.pop("config_path")

@@ -84,11 +84,11 @@ def command(
     if not compare and any(value is not None and value is not False for value in judging.values()):
         raise click.UsageError("--report, --json, --tolerance and --min-agreement need --compare")
 
-    from inferstream import logs
     from inferstream.config import load_config
     from inferstream.replay.order import Order
     from inferstream.replay.session import Session
     from inferstream.streams.log import explained
+    from inferstream.telemetry import logs
 
     config = load_config(config_path)
     logs.set_up("warning")
@@ -216,7 +216,7 @@ def _progress(total: int) -> Iterator[Callable[[int], None]]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
 
-    from inferstream import logs
+    from inferstream.telemetry import logs
 
     console = Console(stderr=True)
     bar = Progress(

@@ -10,7 +10,7 @@ from inferstream.errors import SetupError
 
 if TYPE_CHECKING:
     from inferstream.schemas.config import Config
-    from inferstream.supervisor import Seat
+    from inferstream.web.seat import Seat
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +45,9 @@ def command(config_path: Path, processes: int, log_level: str, log_format: str) 
 
     SIGTERM or Ctrl-C finishes the batches under way, commits and exits.
     """
-    from inferstream import logs
     from inferstream.config import load_config
     from inferstream.supervisor import Supervisor
+    from inferstream.telemetry import logs
 
     logs.set_up(log_level, log_format)
     try:
@@ -68,7 +68,8 @@ def _work(config: "Config", seat: "Seat | None") -> None:
 
     from confluent_kafka import KafkaException
 
-    from inferstream import app, logs, runtime, watchdog
+    from inferstream import app, runtime
+    from inferstream.telemetry import logs, watchdog
 
     runtime.tune()
     logs.hold()

@@ -17,6 +17,7 @@ from inferstream.client.errors import CannotConnect, InferenceError, TooLarge, T
 from inferstream.client.listener import CORRELATION_HEADER, Listener
 from inferstream.client.transport import Call, Headers, Transport, WouldBlock
 from inferstream.errors import SetupError
+from inferstream.reach import why_kafka_fails
 from inferstream.schemas.config import Config
 from inferstream.schemas.units import GiB, KiB
 
@@ -78,8 +79,7 @@ class KafkaTransport(Transport):
                     self._connect(topic, awaits_reply)
                     limit = self._limits[topic]
                 except KafkaError as error:
-                    servers = ", ".join(self._config.kafka.bootstrap_servers)
-                    self._problem, self._retry_at = f"cannot reach Kafka at {servers}: {error}", time.monotonic() + 1
+                    self._problem, self._retry_at = why_kafka_fails(self._config.kafka, error), time.monotonic() + 1
                     raise CannotConnect(self._problem) from error
         return limit
 
@@ -129,9 +129,11 @@ class KafkaTransport(Transport):
 
     def _topic_for(self, model: str | None) -> str:
         topic = self._own_topics.get(model or "") or next(iter(self._config.topics.requests), None)
-        if topic is None and model is not None:
-            raise SetupError(f"no topic takes requests for {model!r}; list one in `topics.requests`")
-        return topic or next(iter(self._config.request_topics))
+        if topic is None and model is None:
+            topic = next(iter(self._config.request_topics), None)
+        if topic is None:
+            raise SetupError(f"no topic takes requests for {model or 'any model'}; list one in `topics.requests`")
+        return topic
 
     def _connect(self, topic: str, awaits_reply: bool) -> None:
         options = _CONNECTING | self._config.kafka.kafka_python_options()
@@ -191,7 +193,10 @@ def _describe(options: dict[str, Any], names: list[str]) -> dict[str, _Topic | s
         elif error is UnknownTopicOrPartitionError:
             topics[name] = f"the topic {name} does not exist; create it, or check the name against the worker's"
         else:
-            topics[name] = f"cannot use the topic {name}: {error.__name__}"
+            topics[name] = (
+                f"cannot use the topic {name}: {error.__name__}; "
+                "grant this caller Write on the request topic and Read on the reply topic"
+            )
     return topics
 
 

@@ -3,14 +3,12 @@
 A task's module is imported when a model needs it, so that a worker loads OpenCV and tokenizers only to use them.
 """
 
-import runpy
-import sys
 from functools import cache
 from importlib.metadata import entry_points
 from inspect import isabstract
-from pathlib import Path
 from pkgutil import resolve_name
 
+from inferstream import plugins
 from inferstream.codecs.base import Codec, Misfit, Sample
 from inferstream.errors import SetupError
 from inferstream.schemas.config import Limits
@@ -89,20 +87,10 @@ def _find(config: ModelConfig) -> type[Codec]:
 
 @cache
 def _import_own(name: str) -> type[Codec]:
-    module, _, attribute = name.rpartition(":")
     installed = entry_points(group="inferstream.codecs")
-    if not module and name not in installed.names:
+    if ":" not in name and name not in installed.names:
         raise SetupError(f"codec: expected module:Class, or an entry point: {unknown('codec', name, installed.names)}")
-    try:
-        if not module:
-            codec = installed[name].load()
-        elif module.endswith(".py"):
-            codec = runpy.run_path(module)[attribute]
-        else:
-            sys.path.append(str(Path.cwd()))  # An installed command, unlike `python -m`, does not look there.
-            codec = resolve_name(name)
-    except Exception as error:
-        raise SetupError(f"codec: cannot load {name}: {type(error).__name__}: {error}") from error
+    codec = plugins.load("codec", name if ":" in name else installed[name].value)
     if not (isinstance(codec, type) and issubclass(codec, Codec)) or isabstract(codec):
         raise SetupError(f"codec: {name} must be a subclass of inferstream.codecs.Codec with `encode` and `decode`")
     return codec

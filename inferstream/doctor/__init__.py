@@ -8,7 +8,6 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from inferstream import logs
 from inferstream.codecs import check_config
 from inferstream.config import load_config
 from inferstream.doctor.findings import Finding, counted, fault, ok
@@ -22,6 +21,7 @@ from inferstream.schemas.store_config import StoreConfig
 from inferstream.store import Store
 from inferstream.streams.partition import Route
 from inferstream.streams.routes import routes_of
+from inferstream.telemetry import logs
 
 __all__ = ["Finding", "examine"]
 

@@ -196,7 +196,7 @@ def number_reader(source: SourceConfig) -> Callable[[Any], tuple[Raw, Any, Raw]]
 
     def read(value: Any) -> tuple[Raw, Any, Raw]:
         event = decode(value)
-        numbers = get_features(event)
+        numbers: Any = get_features(event)
         input = encode({name: numbers[span] for name, span in spans})
         if input.translate(None, _NUMERAL) != skeleton:
             if stand_ins:

@@ -21,7 +21,7 @@ from inferstream.schemas.job import Headers, Job, Record
 from inferstream.schemas.messages import Rejected
 from inferstream.schemas.names import quote, unknown
 from inferstream.schemas.source_config import SeldonConfig
-from inferstream.schemas.tensor import DTYPES, Tensor
+from inferstream.schemas.tensor import DTYPES, Tensor, join_elements, split_elements
 
 _TYPE_HEADER = "seldon-infer-type"
 _PROTOBUF_TYPES: dict[str, list[Any]] = {
@@ -39,7 +39,6 @@ _CONTENTS = {
 """The field for typed contents of each datatype. Floats of 16 bits have none."""
 _FRAME = struct.Struct(">xIx")
 """Schema Registry's marker, the schema's id and the index of its first message."""
-_LENGTH = struct.Struct("<I")
 _CAME_TYPED = Raw(b"\xc3")
 """As a job's `meta`, it says that the request had typed contents."""
 
@@ -109,7 +108,7 @@ class SeldonFormat(Format):
                 items = data if tensor.datatype == "BYTES" else np.frombuffer(data, DTYPES[tensor.datatype]).tolist()
                 getattr(output.contents, _CONTENTS[tensor.datatype]).extend(items)
             elif tensor.datatype == "BYTES":
-                response.raw_output_contents.append(b"".join([_LENGTH.pack(len(item)) + item for item in data]))
+                response.raw_output_contents.append(join_elements(data))
             else:
                 response.raw_output_contents.append(data)
         return bytes(response.SerializeToString())
@@ -142,12 +141,7 @@ def _read_protobuf(job: Job, message: Any) -> bool:
 
 
 def _split(data: bytes, name: str) -> list[bytes]:
-    """The elements of raw BYTES contents, each of which follows its length."""
-    elements, end = [], 0
-    while end < len(data):
-        start = end + _LENGTH.size
-        end = start + int.from_bytes(data[end:start], "little")
-        elements.append(data[start:end])
-    if end != len(data):
-        raise Rejected("invalid_input", f"input {quote(name)}: its last element is cut off")
-    return elements
+    try:
+        return split_elements(data)
+    except ValueError as error:
+        raise Rejected("invalid_input", f"input {quote(name)}: {error}") from None

@@ -79,7 +79,7 @@ class Judge:
             elif group:
                 middle = len(group) // 2
                 setbacks += self.runner.run(group[:middle]) + self.runner.run(group[middle:])
-        doubtful = {job: error for job, error in culprits.items() if isinstance(error, Failed)}
+        doubtful = {job: culprits[job] for job in culprits if isinstance(culprits[job], Failed)}
         for job in culprits.keys() - doubtful.keys():
             job.outcome = failure_for(culprits[job])
         if doubtful:

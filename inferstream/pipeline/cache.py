@@ -14,10 +14,10 @@ from typing import Any
 from cachetools import LRUCache
 from tritonclient.grpc import service_pb2
 
-from inferstream import metrics
 from inferstream.pipeline.runner import Runner
 from inferstream.schemas.job import Job
 from inferstream.schemas.messages import Failure
+from inferstream.telemetry import metrics
 from inferstream.triton.endpoint import Endpoint
 from inferstream.triton.errors import TritonError, Unavailable
 

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
 
-from inferstream import metrics
 from inferstream.errors import SetupError
 from inferstream.pipeline.batcher import Batcher
 from inferstream.pipeline.blame import Undecided
@@ -16,6 +15,7 @@ from inferstream.pipeline.replica import Replica
 from inferstream.schemas.job import Job, outcome_size_of
 from inferstream.schemas.messages import Failure
 from inferstream.schemas.model_config import ModelConfig
+from inferstream.telemetry import metrics
 from inferstream.triton.errors import Busy, TritonError
 
 log = logging.getLogger(__name__)

@@ -4,10 +4,10 @@ import time
 from collections.abc import Iterator
 from itertools import count
 
-from inferstream import metrics, tracing, watchdog
 from inferstream.codecs.base import Batch, Codec, Tensors, blame
 from inferstream.schemas.job import Job
 from inferstream.schemas.messages import Failure, Rejected
+from inferstream.telemetry import metrics, tracing, watchdog
 from inferstream.triton.endpoint import Endpoint, Metadata, Target
 from inferstream.triton.errors import BadOutput, Refused, TritonError, Unavailable
 from inferstream.triton.shared_memory import Lease

@@ -160,7 +160,8 @@ class Comparison(Output):
 
     def _start(self) -> None:
         measure = self._measure
-        self.summary = Summary(self._task, measure.describe(), measure.distance, *map(Side, self._models))
+        a, b = map(Side, self._models)
+        self.summary = Summary(self._task, measure.describe(), measure.distance, a, b)
         self.distances: Counter[tuple[float, bool]] = Counter()
         """By decade, which is -inf for 0 and inf where there is no distance, and by whether the two agree."""
         self.stretches: Counter[tuple[int, bool]] = Counter()

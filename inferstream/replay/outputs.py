@@ -15,7 +15,6 @@ from confluent_kafka import TopicPartition
 from msgspec import UNSET, Raw, Struct
 from msgspec.structs import replace
 
-from inferstream import metrics
 from inferstream.codecs.compare import array_of
 from inferstream.errors import SetupError
 from inferstream.formats.base import source_of
@@ -26,6 +25,7 @@ from inferstream.schemas.messages import Failure, Source
 from inferstream.schemas.outputs import Embedding
 from inferstream.schemas.tensor import Tensor, json_bytes
 from inferstream.streams.delivery import Offsets
+from inferstream.telemetry import metrics
 
 COMMIT_SECONDS = 0.2
 """Commits are how a replay sees its progress and its end, so they come sooner than a worker's."""

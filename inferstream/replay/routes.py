@@ -65,7 +65,8 @@ def formats_of(config: Config, order: Order, targets: Sequence[Target]) -> dict[
     is_open = len(targets) == 2 and not (order.only or order.source)
     only = frozenset([target.table for target in targets] if is_open else order.only)
     formats: dict[str, list[Replayed]] = {}
-    for target in targets or [None]:
+    each: Sequence[Target | None] = targets or (None,)
+    for target in each:
         for topic, live in _selected(config, order, target):
             source = config.sources.get(live.name.removeprefix(_SOURCE)) if live.name.startswith(_SOURCE) else None
             if not (source and only) or source.model in only:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from threading import Event
 
-from inferstream import metrics
 from inferstream.errors import SetupError
 from inferstream.replay import plan as plans
 from inferstream.replay.comparison import Comparison, targets_of
@@ -19,6 +18,7 @@ from inferstream.schemas.report import Tally
 from inferstream.schemas.times import parse_span
 from inferstream.schemas.topic import TOPIC_NAME
 from inferstream.streams.log import Log
+from inferstream.telemetry import metrics
 
 
 class Session:

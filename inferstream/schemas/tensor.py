@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import chain
 from math import prod
 from typing import Annotated, Any
@@ -91,6 +91,22 @@ def read_npy(content: bytes) -> Array:
     if needed != present or min(shape, default=0) < 0:
         raise ValueError(f"the .npy header promises {needed} bytes for shape {list(shape)}, but {present} follow it")
     return np.frombuffer(content, dtype, offset=file.tell()).reshape(shape, order="F" if is_fortran else "C")
+
+
+def join_elements(elements: Iterable[bytes]) -> bytes:
+    """The raw form of a BYTES tensor, in which each element follows its length."""
+    return b"".join([part for element in elements for part in (len(element).to_bytes(4, "little"), element)])
+
+
+def split_elements(data: bytes) -> list[bytes]:
+    elements, end = [], 0
+    while end < len(data):
+        start = end + 4
+        end = start + int.from_bytes(data[end:start], "little")
+        elements.append(data[start:end])
+    if end != len(data):
+        raise ValueError("its last element is cut off")
+    return elements
 
 
 def _from_list(value: Any, datatype: str) -> Array:

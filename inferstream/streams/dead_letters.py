@@ -52,7 +52,9 @@ class Letter(Struct):
             return (values.get(name) or b"").decode(errors="replace")
 
         source = parse_place(text(notes.SOURCE_HEADER))
-        return source and cls(
+        if source is None:
+            return None
+        return cls(
             record,
             code=text(ERROR_HEADER),
             message=text(notes.MESSAGE_HEADER),

@@ -7,11 +7,11 @@ from typing import Any, Protocol
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer, TopicPartition
 
-from inferstream import watchdog
 from inferstream.errors import SetupError
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.schemas.units import KiB
 from inferstream.streams.clients import client_options
+from inferstream.telemetry import watchdog
 
 log = logging.getLogger(__name__)
 
@@ -109,6 +109,7 @@ class ExactlyOnce(AtLeastOnce):
     def __init__(self, kafka: KafkaConfig, unsent_bytes: int) -> None:
         # Workers are fenced by their place in the group, so the id need not outlive the process.
         self._id = f"{kafka.group}-{uuid.uuid4()}"
+        self._is_open = False
         super().__init__(kafka, unsent_bytes)
         self._initialise()
 

@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
+from contextlib import suppress
 from itertools import groupby
 from operator import attrgetter
 from typing import Any
@@ -27,7 +28,7 @@ from inferstream.streams.partition import PartitionKey
 
 log = logging.getLogger(__name__)
 
-_COMMIT_PATIENCE_SECONDS = 10
+_COMMIT_PATIENCE_SECONDS, _LEAVE_PATIENCE_SECONDS = 10, 4
 _DENIED = (KafkaError.GROUP_AUTHORIZATION_FAILED, KafkaError.TOPIC_AUTHORIZATION_FAILED)
 
 
@@ -44,9 +45,10 @@ class Group:
     ) -> None:
         """`on_revoked` is also told whether the partitions are lost, so that it is too late to commit."""
         self._name, self._admin, self._on_assigned, self._on_revoked = kafka.group, admin, on_assigned, on_revoked
-        self.has_joined = self._assigned = False
+        self.has_joined = False
         self.unsure: set[PartitionKey] = set()
         """The partitions whose last commit failed."""
+        self._owned: set[PartitionKey] = set()
         self._unopened: set[PartitionKey] = set()
         self._lookup: Future[Any] | None = None
         options: dict[str, Any] = {
@@ -64,7 +66,8 @@ class Group:
                 "max.poll.interval.ms": max(300_000, int(kafka.session_timeout * 1000)),
                 "heartbeat.interval.ms": min(1000, int(kafka.session_timeout * 1000 / 3)),
             }
-        self._consumer = Consumer(consumer_options(kafka, options))
+        self._options = consumer_options(kafka, options)
+        self._consumer = Consumer(self._options)
 
     @property
     def is_settled(self) -> bool:
@@ -72,6 +75,7 @@ class Group:
         return self.has_joined and not self._unopened
 
     def join(self, topics: Collection[str]) -> None:
+        self._topics = topics
         self._consumer.subscribe(list(topics), on_assign=self._assign, on_revoke=self._revoke, on_lost=self._lose)
 
     def poll(self) -> None:
@@ -93,7 +97,10 @@ class Group:
 
     def commit(self, offsets: list[TopicPartition], *, wait: bool) -> None:
         if not wait:
-            return self._consumer.commit(offsets=offsets, asynchronous=True)
+            try:
+                return self._consumer.commit(offsets=offsets, asynchronous=True)
+            except KafkaException as exception:
+                return self._on_commit(exception.args[0], offsets)
         give_up_at = time.monotonic() + _COMMIT_PATIENCE_SECONDS
         while True:
             try:
@@ -116,27 +123,42 @@ class Group:
         return metadata
 
     def leave(self) -> None:
-        self._consumer.unsubscribe()  # A member with an instance id that only closes keeps its partitions.
-        give_up_at = time.monotonic() + 3
-        while self._assigned and time.monotonic() < give_up_at:
-            self._consumer.poll(0.05)
-        self._consumer.poll(0.1)
+        if "group.instance.id" in self._options:
+            # Such a member keeps its partitions if it only closes. Its id goes once it has left, after any rebalance.
+            self._consumer.unsubscribe()
+            give_up_at = time.monotonic() + _LEAVE_PATIENCE_SECONDS
+            while self._consumer.memberid() and time.monotonic() < give_up_at:
+                self._consumer.poll(0.02)
         self._consumer.close()
 
     def _assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         consumer.incremental_assign([])
-        self.has_joined = self._assigned = True
+        self.has_joined = True
         if partitions:
             log.info("Assigned %s", _describe(partitions))
-        self.reopen([(partition.topic, partition.partition) for partition in partitions])
+        keys = [(partition.topic, partition.partition) for partition in partitions]
+        self._owned.update(keys)
+        self.reopen(keys)
 
     def _revoke(self, consumer: Consumer, partitions: list[TopicPartition], *, is_lost: bool = False) -> None:
         keys = [(partition.topic, partition.partition) for partition in partitions]
         log.info("%s %s", "Lost" if is_lost else "Handing over", _describe(partitions))
-        self._on_revoked(keys, is_lost)
-        self._assigned = False
-        self._unopened.difference_update(keys)
+        self._give_up(keys, is_lost)
         consumer.incremental_unassign([])
+
+    def _give_up(self, keys: list[PartitionKey], is_lost: bool) -> None:
+        self._on_revoked(keys, is_lost)
+        self._owned.difference_update(keys)
+        self._unopened.difference_update(keys)
+
+    def _start_over(self) -> None:
+        """After an outage librdkafka can send a request between two member ids, and takes the refusal as final."""
+        log.warning("The group %s took this worker for an impostor; joining it again", self._name)
+        self._give_up(list(self._owned), True)
+        with suppress(KafkaException):
+            self._consumer.close()
+        self._consumer = Consumer(self._options)
+        self.join(self._topics)
 
     def _lose(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         self._revoke(consumer, partitions, is_lost=True)
@@ -161,6 +183,8 @@ class Group:
     def _report(self, error: Any) -> None:
         if error.code() in _DENIED:
             raise SetupError(f"{error.str()}; grant this worker Read on the group {self._name} and its topics")
+        if error.code() == KafkaError._FATAL and "fenced" in error.str():
+            return self._start_over()
         if error.fatal() or error.code() == KafkaError._FATAL:
             raise SetupError(f"cannot take part in the group {self._name}: {error.str()}")
         log.warning("Group %s: %s", self._name, error.str())

@@ -9,7 +9,6 @@ from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Message
 
-from inferstream import metrics, watchdog
 from inferstream.errors import SetupError
 from inferstream.formats.base import Reply, source_of
 from inferstream.formats.dead_letter import dead_letter
@@ -18,6 +17,7 @@ from inferstream.schemas.messages import Failure, Rejected
 from inferstream.schemas.names import quote
 from inferstream.streams.delivery import AtLeastOnce, Rewind
 from inferstream.streams.topics import Topics
+from inferstream.telemetry import metrics, watchdog
 
 log = logging.getLogger(__name__)
 

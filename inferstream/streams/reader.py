@@ -11,13 +11,13 @@ from typing import Any, Protocol
 
 from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
-from inferstream import metrics, watchdog
 from inferstream.errors import SetupError
 from inferstream.formats.base import Format, NotNow
 from inferstream.pipeline import Pipeline
 from inferstream.schemas.job import Job, Sink, group
 from inferstream.streams.fetcher import MOST_RECORDS, Fetcher
 from inferstream.streams.partition import Partition, track_name
+from inferstream.telemetry import metrics, watchdog
 
 log = logging.getLogger(__name__)
 

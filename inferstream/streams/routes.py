@@ -1,13 +1,10 @@
 """Which topics a configuration has the worker read, and in which formats."""
 
-import runpy
-import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
+from inferstream import plugins
 from inferstream.errors import SetupError
 from inferstream.formats.base import Format
 from inferstream.formats.mlserver import MlserverFormat
@@ -52,16 +49,7 @@ def source_format(config: Config, name: str) -> SourceFormat:
 
 
 def _import_transform(key: str, name: str) -> Callable[[Any], Any]:
-    module, _, attribute = name.rpartition(":")
-    if not module:
-        raise SetupError(f"{key}: expected module:function or ./file.py:function, not {name!r}")
-    sys.path.append(str(Path.cwd()))  # An installed command, unlike `python -m`, does not look there.
-    try:
-        function: Callable[[Any], Any] = (
-            runpy.run_path(module)[attribute] if module.endswith(".py") else resolve_name(name)
-        )
-    except Exception as error:
-        raise SetupError(f"{key}: cannot load {name}: {type(error).__name__}: {error}") from error
+    function: Callable[[Any], Any] = plugins.load(key, name)
     if not callable(function):
         raise SetupError(f"{key}: {name} is not a function")
     return function

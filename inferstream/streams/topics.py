@@ -12,10 +12,10 @@ from typing import NamedTuple
 from confluent_kafka import KafkaError, KafkaException, TopicCollection
 from confluent_kafka.admin import AclOperation, ConfigResource, NewTopic, ResourceType
 
-from inferstream import watchdog
 from inferstream.errors import SetupError
 from inferstream.schemas.config import TopicsConfig
 from inferstream.streams.admin import Admin
+from inferstream.telemetry import watchdog
 
 log = logging.getLogger(__name__)
 

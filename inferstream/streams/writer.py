@@ -15,7 +15,6 @@ from typing import Any
 
 from confluent_kafka import TopicPartition
 
-from inferstream import metrics, watchdog
 from inferstream.pipeline import Pipeline
 from inferstream.schemas.job import Job
 from inferstream.schemas.kafka_config import KafkaConfig
@@ -27,6 +26,7 @@ from inferstream.streams.group import Group
 from inferstream.streams.outbox import Outbox
 from inferstream.streams.partition import Partition, PartitionKey, Route
 from inferstream.streams.reader import Reader, Tracks
+from inferstream.telemetry import metrics, watchdog
 
 log = logging.getLogger(__name__)
 

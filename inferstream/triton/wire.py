@@ -1,6 +1,5 @@
 """Triton's protobuf messages, to and from signatures and arrays."""
 
-import struct
 from math import prod
 from typing import Any
 
@@ -9,11 +8,10 @@ import numpy as np
 from tritonclient.grpc import model_config_pb2
 
 from inferstream.schemas.signature import Bounds, Signature, TensorSpec
-from inferstream.schemas.tensor import DTYPES, Array
+from inferstream.schemas.tensor import DTYPES, Array, join_elements, split_elements
 from inferstream.triton.errors import BadOutput
 
 _RAW_INPUT_CONTENTS = bytes([7 << 3 | 2])  # field 7 of ModelInferRequest, length-delimited
-_LENGTH = struct.Struct("<I")
 
 
 def read_signature(config: Any) -> Signature:
@@ -40,7 +38,7 @@ def serialize(request: Any, contents: list[Array]) -> bytes:
     parts = [request.SerializeToString()]
     for array in contents:
         if array.dtype == object:
-            data: Any = b"".join([part for item in array.flat for part in (_LENGTH.pack(len(item)), item)])
+            data: Any = join_elements(array.flat)
         else:
             data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         parts += [_RAW_INPUT_CONTENTS, _varint(len(data)), data]
@@ -56,24 +54,13 @@ def read_outputs(response: Any, shared: dict[str, Array]) -> dict[str, Array]:
             if tensor.name in shared:
                 flat = shared[tensor.name].reshape(-1).view(DTYPES[tensor.datatype])[: prod(shape)]
             elif tensor.datatype == "BYTES":
-                flat = np.array(_read_elements(data), object)
+                flat = np.array(split_elements(data), object)
             else:
                 flat = np.frombuffer(data, DTYPES[tensor.datatype])
             outputs[tensor.name] = flat.reshape(shape)
-        except (KeyError, ValueError, struct.error):
+        except (KeyError, ValueError):
             raise BadOutput(f"output {tensor.name!r} does not hold {tensor.datatype} of shape {list(shape)}") from None
     return outputs
-
-
-def _read_elements(data: bytes) -> list[bytes]:
-    elements, end = [], 0
-    while end < len(data):
-        start = end + _LENGTH.size
-        end = start + _LENGTH.unpack_from(data, end)[0]
-        elements.append(data[start:end])
-    if end != len(data):
-        raise ValueError("the last element is cut off")
-    return elements
 
 
 def _varint(number: int) -> bytes:

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 from aiohttp import web
 from msgspec.structs import replace
 
-from inferstream import metrics
 from inferstream.errors import SetupError
 from inferstream.formats.cortex import CortexFormat
 from inferstream.formats.native import NativeFormat
@@ -20,6 +19,7 @@ from inferstream.schemas.signature import Signature
 from inferstream.store import Damaged, Missing, Store, StoreError
 from inferstream.store.threads import DaemonThreads
 from inferstream.streams.worker import Worker
+from inferstream.telemetry import metrics
 from inferstream.triton.errors import TritonError
 from inferstream.web.calls import OVERLOADED, Calls, Overloaded, unavailable
 from inferstream.web.guard import Guard

@@ -11,17 +11,17 @@ from itertools import cycle, islice
 import msgspec
 from tritonclient.grpc import service_pb2
 
-from inferstream import logs, metrics, watchdog
 from inferstream.errors import SetupError
 from inferstream.pipeline.lane import Lane
 from inferstream.pipeline.replica import Replica
 from inferstream.schemas.report import ModelState, Report, Tally
 from inferstream.streams.partition import Partition
 from inferstream.streams.worker import Worker
-from inferstream.supervisor import Seat
+from inferstream.telemetry import logs, metrics, watchdog
 from inferstream.triton.endpoint import Endpoint
 from inferstream.triton.errors import TritonError
 from inferstream.web.lag import LagMeter, oldest_by_model
+from inferstream.web.seat import Seat
 
 log = logging.getLogger(__name__)
 

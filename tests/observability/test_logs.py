@@ -4,11 +4,11 @@ import re
 import subprocess
 import sys
 
-from inferstream.logs import RateLimit
+from inferstream.telemetry.logs import RateLimit
 
 NOISY = """
 import logging, msgspec
-from inferstream import logs
+from inferstream.telemetry import logs
 from inferstream.schemas.units import Secret
 from inferstream.schemas.web_config import WebConfig
 

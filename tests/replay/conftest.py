@@ -25,4 +25,4 @@ def models(triton):
 @pytest.fixture(autouse=True)
 def _own_logging(monkeypatch):
     """Commands set logging up, which must not outlast their captured streams."""
-    monkeypatch.setattr("inferstream.logs.set_up", lambda *_: None)
+    monkeypatch.setattr("inferstream.telemetry.logs.set_up", lambda *_: None)

@@ -5,7 +5,7 @@ import time
 
 import msgpack
 import pytest
-from confluent_kafka import Producer
+from confluent_kafka import Consumer, Producer
 from kafka import KafkaProducer, OffsetAndMetadata, TopicPartition
 
 from tests.harness import wait_for
@@ -154,3 +154,19 @@ def test_a_topic_that_was_made_anew_is_read_from_its_start(deploy, models):
     worker = service.start()
     assert results(service.replies(1)) == [1]
     assert "recreated or cut back" in worker.output()
+
+
+def test_a_worker_that_its_group_fences_joins_again(deploy, models):
+    model, _ = models
+    service = deploy(models={model.name: {}})
+    worker = service.start()
+    (member,) = service.admin.describe_groups([service.name])[service.name]["members"]
+    identity = {"group.id": service.name, "group.instance.id": member["group_instance_id"]}
+    options = {"partition.assignment.strategy": "cooperative-sticky", "enable.auto.commit": False, "log_level": 0}
+    double = Consumer({"bootstrap.servers": service.bootstrap_servers} | identity | options)
+    double.subscribe([service.requests])
+    wait_for(lambda: "joining it again" in worker.output())
+    assert results([service.ask(model.request(1))]) == [1]
+    double.close()
+    worker.stop()
+    assert (worker.returncode, members(service)) == (0, 0)

@@ -11,10 +11,10 @@ from typing import get_args
 
 from prometheus_client import Counter, Histogram
 
-from inferstream import tracing
 from inferstream.schemas.job import Job, by_model
 from inferstream.schemas.messages import Code
 from inferstream.schemas.report import Incident, Tally
+from inferstream.telemetry import tracing
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""What the worker tells of itself: logs, metrics, traces, and whether a thread is stuck."""

@@ -1,0 +1,23 @@
+"""What the processes of `--processes N` share, so that any of them can answer for all."""
+
+import socket
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Seat(NamedTuple):
+    """A process's place among its siblings."""
+
+    number: int
+    """From 1 to `total`. A process that is started again keeps it."""
+    total: int
+    folder: Path
+    listener: socket.socket
+    is_restart: bool = False
+
+    def report_file(self, number: int | None = None) -> Path:
+        return self.folder / f"{number or self.number}.report"
+
+    @property
+    def mistake_file(self) -> Path:
+        return self.folder / f"{self.number}.mistake"
