@@ -17,7 +17,7 @@ from inferstream.streams.partition import Partition, PartitionKey
 log = logging.getLogger(__name__)
 
 _REQUEST_SECONDS = 3
-_START, _END = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[no-untyped-call]
+_START, _END = OffsetSpec.earliest(), OffsetSpec.latest()
 
 
 class LagMeter:
