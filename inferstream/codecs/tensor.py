@@ -4,12 +4,13 @@ import struct
 from collections.abc import Callable, Iterator
 from itertools import chain, product
 from math import prod
-from operator import attrgetter
+from operator import call
 from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
 from msgspec import Meta, Struct
+from msgspec.structs import astuple
 
 from inferstream.codecs.base import Allocate, Batch, Codec, Load, Sample, Tensors
 from inferstream.errors import SetupError
@@ -144,44 +145,28 @@ class _Layout:
         fields = [(f"input{index}", _tensor_type(spec, lead + spec.dims)) for index, spec in enumerate(specs)]
         rename = {field: name for (field, _), name in zip(fields, names, strict=True)}
         self._decode = decoders(msgspec.defstruct("Input", fields, rename=rename, forbid_unknown_fields=True, gc=False))
+        self._row_type = np.dtype([(str(n), DTYPES[spec.datatype], spec.dims) for n, spec in enumerate(specs)])
         self._packers = [_packer(spec, len(lead + spec.dims)) for spec in specs]
 
     def read(self, jobs: list[Job], is_json: bool) -> tuple[list[Job], Tensors, list[Job]]:
         """Returns the jobs that match, their inputs as one batch, and the other jobs."""
-        matched, parsed, others, decode = [], [], [], self._decode[is_json]
+        matched, rows, others = [], [], []
+        decode, packers = self._decode[is_json], self._packers
+        pack_sole = packers[0] if len(packers) == 1 else None
         for job in jobs:
             request = job.request
             if request.params is not ABSENT:
                 others.append(job)
                 continue
+            # Packing at once frees each number while it is still in the CPU's cache.
             try:
-                parsed.append(decode(request.input))
+                parsed = decode(request.input)
+                rows.append(pack_sole(parsed.input0) if pack_sole else b"".join(map(call, packers, astuple(parsed))))
                 matched.append(job)
-            except UNREADABLE:
+            except (*UNREADABLE, OverflowError, struct.error):
                 others.append(job)
-        try:
-            return matched, self._join(parsed), others
-        except (OverflowError, struct.error):
-            fits = list(map(self._fits, parsed))
-            others += [job for job, is_good in zip(matched, fits, strict=True) if not is_good]
-            matched = [job for job, is_good in zip(matched, fits, strict=True) if is_good]
-            return matched, self._join([row for row, is_good in zip(parsed, fits, strict=True) if is_good]), others
-
-    def _join(self, parsed: list[Any]) -> Tensors:
-        inputs = {}
-        for index, (spec, pack) in enumerate(zip(self._specs, self._packers, strict=True)):
-            data = b"".join(pack(list(map(attrgetter(f"input{index}"), parsed))))
-            inputs[spec.name] = np.frombuffer(data, DTYPES[spec.datatype]).reshape(len(parsed), *spec.dims)
-        return inputs
-
-    def _fits(self, row: Any) -> bool:
-        """Whether its numbers are all within the range of their datatypes."""
-        try:
-            for tensor, pack in zip(msgspec.structs.astuple(row), self._packers, strict=True):
-                pack([tensor])
-        except (OverflowError, struct.error):
-            return False
-        return True
+        table = np.frombuffer(b"".join(rows), self._row_type)
+        return matched, {spec.name: table[str(index)] for index, spec in enumerate(self._specs)}, others
 
 
 def _tensor_type(spec: TensorSpec, shape: Shape) -> Any:
@@ -203,24 +188,20 @@ def _tensor_type(spec: TensorSpec, shape: Shape) -> Any:
     return msgspec.defstruct("Packed", fields, forbid_unknown_fields=True, gc=False) | nested
 
 
-def _packer(spec: TensorSpec, rank: int) -> Callable[[list[Any]], list[bytes]]:
-    """Makes the function that gives the bytes of each tensor that `_tensor_type` decoded."""
+def _packer(spec: TensorSpec, rank: int) -> Callable[[Any], bytes]:
+    """Makes the function that gives the bytes of a tensor that `_tensor_type` decoded."""
     pack = struct.Struct(f"<{prod(spec.dims)}{_PACKING[spec.datatype]}").pack
 
-    def flatten(nested: Any) -> Any:
-        for _ in range(rank - 1):
-            nested = chain.from_iterable(nested)
-        return nested
+    def pack_tensor(tensor: Any) -> bytes:
+        if type(tensor) is not tuple:
+            data = tensor.data
+            return data if type(data) is bytes else pack(*data)
+        if rank > 1:
+            for _ in range(rank - 1):
+                tensor = chain.from_iterable(tensor)
+        return pack(*tensor)
 
-    def pack_each(tensors: list[Any]) -> list[bytes]:
-        return [
-            pack(*(tensor if rank == 1 else flatten(tensor)))
-            if type(tensor) is tuple
-            else (data if type(data := tensor.data) is bytes else pack(*data))
-            for tensor in tensors
-        ]
-
-    return pack_each
+    return pack_tensor
 
 
 def _split(output: Array, is_json: bool) -> list[Any]:

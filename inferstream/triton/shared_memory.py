@@ -109,7 +109,8 @@ class RegionPool:
         except (OSError, TritonError) as error:
             if region:
                 region.remove()
-            if not isinstance(error, Unavailable):
+            is_outage = isinstance(error, Unavailable) and "restricted" not in str(error)
+            if not is_outage:
                 log.info("Large tensors go through gRPC, since shared memory was refused: %s", error)
                 self._refused_until = time.monotonic() + _RETRY_SECONDS
             return None

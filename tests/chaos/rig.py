@@ -98,6 +98,12 @@ class Rig(ExitStack):
     def kill_worker(self):
         self._replace(signal.SIGKILL, -signal.SIGKILL)
 
+    def kill_worker_that_is_behind(self):
+        with self._frozen([self.triton.pid]):
+            self._due += 500
+            time.sleep(2)  # time to read them, and to commit
+            self.kill_worker()
+
     def stop_worker(self):
         self._replace(signal.SIGTERM, 0)
 
@@ -228,7 +234,7 @@ class Rig(ExitStack):
 
 
 FAULTS = [
-    *("kill_worker", "stop_worker", "freeze_worker"),
+    *("kill_worker", "kill_worker_that_is_behind", "stop_worker", "freeze_worker"),
     *("restart_triton", "freeze_triton", "cut_triton", "reload_model"),
     *("kill_broker", "stop_broker", "cut_broker", "cut_kafka"),
 ]

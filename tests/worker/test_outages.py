@@ -166,3 +166,22 @@ def test_shared_memory_survives_a_restart_of_either_side_and_leaks_nothing(deplo
     worker.stop()
     assert not regions()
     assert not any(Path("/dev/shm", name).exists() for name in seen | before_crash | after_crash)
+
+
+def test_a_full_queue_a_call_that_hangs_and_refused_shared_memory_fail_nothing(deploy, own_triton):
+    model = Steerable(own_triton, config="dynamic_batching { default_queue_policy { max_queue_size: 1 } }")
+    write_model(
+        own_triton.repository, "big", {"x": ("UINT8", [-1])}, {"y": ("UINT8", [-1])}, 'return {"y": inputs["x"]}'
+    )
+    own_triton.arguments = ["--grpc-restricted-protocol=shared-memory:key=value"]
+    own_triton.start()
+    service = deploy(server=own_triton, models={model.name: {"concurrency": 8, "timeout": "1s"}, "big": {}})
+    worker = service.start()
+    model.set("stall")
+    send(service, model, range(100))
+    tensor = {"datatype": "UINT8", "shape": [300_000], "data": np.random.default_rng(0).bytes(300_000)}
+    assert service.ask({"model": "big", "input": {"x": tensor}})["output"]["y"] == tensor
+    assert "shared memory was refused" in worker.output()
+    wait_for(lambda: "waits for Triton" in worker.output())
+    model.clear("stall")
+    assert results(service.replies(101)[1:]) == list(range(100))
