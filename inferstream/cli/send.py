@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from inferstream.cli import config_option
+from inferstream.cli._types import parsed_by
 from inferstream.errors import SetupError
 from inferstream.schemas.units import Duration
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 _note = partial(click.echo, err=True)
 
 
+@parsed_by
 def _parameter(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
@@ -36,6 +38,7 @@ def _parameter(text: str) -> tuple[str, Any]:
     return name, value
 
 
+@parsed_by
 def _encoding(name: str) -> str:
     try:
         return codecs.lookup(name).name
@@ -54,7 +57,7 @@ def _encoding(name: str) -> str:
 @click.option("--decimal", type=click.Choice(".,"), help="The decimal mark, where a table leaves it in doubt.")
 @click.option("--encoding", type=_encoding, metavar="NAME", help="For text that is neither Unicode nor Windows-1252.")
 @click.option(
-    "--timeout", type=Duration.parse, default="60s", metavar="TIME", show_default=True, help="For each input."
+    "--timeout", type=parsed_by(Duration.parse), default="60s", metavar="TIME", help="For each input.  [default: 60s]"
 )
 @click.option("--reply-to", metavar="TOPIC", help="Have the replies sent to this topic instead of the default one.")
 @click.option("--url", help="Call this worker over HTTP instead of using Kafka.")

@@ -8,6 +8,7 @@ from typing import IO, Any
 import click
 
 from inferstream.cli import config_option
+from inferstream.cli._types import parsed_by
 from inferstream.errors import SetupError
 from inferstream.schemas.units import Duration
 from inferstream.store import Damaged, Missing, Store, digest_of
@@ -31,6 +32,7 @@ def _with_store(use: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
+@parsed_by
 def _ref(text: str) -> str:
     return f"sha256:{digest_of(text.strip())}"
 
@@ -64,8 +66,10 @@ def get(store: Store, ref: str, output: IO[bytes]) -> None:
 @_with_store
 def verify(store: Store, refs: tuple[str, ...]) -> None:
     """Check the named content, or all, against its hash. Exits with 1 if any is missing or damaged."""
+    if not (refs := refs or tuple(entry.ref for entry in store.entries())):
+        raise SetupError(f"found no content in {store.url}")
     is_sound = True
-    for ref in refs or [entry.ref for entry in store.entries()]:
+    for ref in refs:
         try:
             store.verify(ref)
             click.echo(f"{ref} ok")
@@ -77,7 +81,7 @@ def verify(store: Store, refs: tuple[str, ...]) -> None:
 
 
 @command.command()
-@click.option("--older-than", type=Duration.parse, metavar="AGE", required=True, help="Such as 7d or 12h.")
+@click.option("--older-than", type=parsed_by(Duration.parse), metavar="AGE", required=True, help="Such as 7d or 12h.")
 @click.option("--dry-run", is_flag=True, help="Only print what would be removed.")
 @_with_store
 def prune(store: Store, older_than: float, dry_run: bool) -> None:

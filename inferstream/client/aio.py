@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self, Unpack
 
 from inferstream.client.caller import Caller, Options, Settings
-from inferstream.client.inputs import Ref
+from inferstream.client.inputs import Ref, check_several
 from inferstream.client.pieces import Pieces
 from inferstream.client.replies import ModelInfo, Result, unwrap
 from inferstream.client.transport import Call, Outcome, WouldBlock
@@ -60,6 +60,7 @@ class AsyncClient:
         **options: Unpack[Options],
     ) -> AsyncIterator[Any]:
         """A result is yielded as soon as it is due, even while `inputs` waits for its next."""
+        check_several(inputs)
         pace = Window(options.get("timeout", self._caller.timeout), window)
         waiting: deque[tuple[Call, asyncio.Future[Outcome]]] = deque()
         changed, has_room = asyncio.Event(), asyncio.Event()

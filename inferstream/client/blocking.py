@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, Unpack, overload
 
 from inferstream.client.caller import Caller, Options, Settings
 from inferstream.client.errors import InferenceError
-from inferstream.client.inputs import Ref
+from inferstream.client.inputs import Ref, check_several
 from inferstream.client.pieces import Pieces
 from inferstream.client.replies import ModelInfo, Result, unwrap
 from inferstream.client.transport import Call, Outcome
@@ -85,6 +85,7 @@ class Client:
 
         An input may be an `Item`. With `return_errors` a failure is yielded in its place, rather than raised.
         """
+        check_several(inputs)
         pace = Window(options.get("timeout", self._caller.timeout), window)
         waiting: deque[tuple[Call, SimpleQueue[Outcome]]] = deque()
 

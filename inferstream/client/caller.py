@@ -68,11 +68,9 @@ class Caller:
         self.timeout = settings.get("timeout", 30)
         self._reply_to = settings.get("reply_to")
         self._http: HttpTransport | None = None
-        self._tasks = {
-            alias: CUSTOM if model.codec else model.task
-            for name, model in config.models.items()
-            for alias in (name, f"sha256:{model.sha256}")
-        }
+        models = {alias: model for name, model in config.models.items() for alias in (name, f"sha256:{model.sha256}")}
+        self._tasks = {alias: CUSTOM if model.codec else model.task for alias, model in models.items()}
+        self._image_models = {alias for alias, model in models.items() if model.image and not model.tokenizer}
         self._publish_error: InferenceError | None = None
         self.transport: Transport
         if "url" in settings:
@@ -112,7 +110,8 @@ class Caller:
         if type(input) is Item:
             id = id if input.id is None else input.id
             meta = meta if input.meta is None else input.meta
-            key, params, input = input.key or key, input.params or params, input.input
+            key = key if input.key is None else input.key
+            params, input = input.params or params, input.input
         transport, awaits_reply = self.transport, _publishes_for is None
         limit = transport.prepare(model, awaits_reply=awaits_reply, block=block)
         if not block and is_slow(input):
@@ -132,8 +131,8 @@ class Caller:
             "deadline_ms": None if timeout is None else int((time.time() + timeout) * 1000),
             "meta": meta,
         }
-        key = key.encode() if isinstance(key, str) else key
-        pairs = [(name, v.encode() if isinstance(v, str) else v) for name, v in headers.items()] if headers else []
+        key = None if key is None else _as_bytes("a key", key)
+        pairs = [(name, _as_bytes("a header", value)) for name, value in headers.items()] if headers else []
         limit -= len(key or b"") + (sum(10 + len(name.encode()) + len(v) for name, v in pairs) if pairs else 0)
         try:
             value = self._encode({name: v for name, v in request.items() if v is not None}, input, task, limit, block)
@@ -184,7 +183,7 @@ class Caller:
 
     def _encode(self, request: dict[str, Any], input: Any, task: str | None, limit: int, block: bool) -> bytes:
         try:
-            request["input"] = wire_input(input, task)
+            request["input"] = wire_input(input, task, request["model"] in self._image_models)
             value = ENCODE[False](request)
             if len(value) > limit and self.config.store.url:
                 if not block:
@@ -221,6 +220,12 @@ class Caller:
     def _load(self, ref: str) -> bytes:
         with _store_errors():
             return self._store.get(ref)
+
+
+def _as_bytes(what: str, value: object) -> bytes:
+    if not isinstance(value, str | bytes | bytearray):
+        raise TypeError(f"{what} is text or bytes, not {type(value).__name__}")
+    return value.encode() if isinstance(value, str) else bytes(value)
 
 
 @contextmanager

@@ -61,7 +61,13 @@ def is_slow(value: Any) -> bool:
     return any(isinstance(item, os.PathLike) or _is_pillow(item) for item in values)
 
 
-def wire_input(value: Any, task: str | None) -> Any:
+def check_several(inputs: object) -> None:
+    """These can be iterated, but their letters, bytes or keys are not what anyone means to send."""
+    if isinstance(inputs, str | bytes | Mapping):
+        raise TypeError(f"`map` takes several inputs, not a {type(inputs).__name__}; use `infer` for one")
+
+
+def wire_input(value: Any, task: str | None, takes_images: bool) -> Any:
     """Raises ValueError for a value that is no input, and OSError for a file that cannot be read."""
     if isinstance(value, np.ndarray) and task in (*_PICTURED, "classification", "embedding"):
         return {"image": _png(value)}
@@ -74,7 +80,7 @@ def wire_input(value: Any, task: str | None) -> Any:
     if isinstance(value, Ref):
         return {ONLY_INPUT: _field(value)} if value.is_tensor or task == "tensor" else _field(value)
     if isinstance(value, str):
-        if task in _PICTURED:
+        if takes_images or task in _PICTURED:
             return _pointer(value)
         return {"prompt" if task in _PROMPTED else ONLY_INPUT if task == "tensor" else "text": value}
     if isinstance(value, Mapping):
@@ -112,6 +118,8 @@ def _field(value: Any) -> Any:
     if isinstance(value, bytes | bytearray | memoryview | os.PathLike) or _is_pillow(value):
         file = value if type(value) is bytes else as_file(value)
         return {"npy": file} if file.startswith(_NPY) else file
+    if isinstance(value, io.IOBase):
+        raise ValueError("an open file is no input; pass what its read() gives, or a pathlib.Path")
     return value
 
 

@@ -97,7 +97,9 @@ class HttpTransport(Transport):
             raise _lasting(f"the worker at {self._name} refused the call; pass its `web.token` as `token=`")
         is_ours = any(kind in response.headers.get("Content-Type", "") for kind in ("json", "msgpack"))
         if not is_ours and response.status in (404, 405):
-            raise _lasting(f"{self._name} does not answer {path}; set `infer = true` under the worker's [web]")
+            remedy = f"leave {self._path} out of the URL, or " if self._path else ""
+            remedy += "set `infer = true` under the worker's [web]"
+            raise _lasting(f"{self._name} does not answer {self._path}{path}; {remedy}")
         if not is_ours and response.status not in _BUSY:
             raise TransportError(f"{self._name} answered with status {response.status}, and not as a worker does")
         return response

@@ -22,6 +22,7 @@ Row = tuple[int, list[str]]
 """The line that it starts on, and its cells."""
 
 _SEPARATORS = "\t;,|"  # A tie goes to the earlier: commas between semicolons are decimal marks.
+_NO_SEPARATOR = "\0"
 _TEXT_COLUMNS = ["text", "prompt", "sentence"]
 _IMAGE_COLUMNS = ["image", "image_url", "path", "file", "filename", "url"]
 _USUAL_COLUMNS = {"text": _TEXT_COLUMNS, "either": _TEXT_COLUMNS, "images": _IMAGE_COLUMNS, "numbers": []}
@@ -42,6 +43,9 @@ def read_table(lines: Iterator[str], name: str, folder: Path, reading: Reading, 
     if not sample:
         return
     layout = _Layout(sample, reading)
+    lone_cells = sum(len(cells) == 1 for line, cells in sample if line >= layout.first_line)
+    if reading.takes != "numbers" and layout.width == 1 and lone_cells and separator not in head[layout.first_line - 2]:
+        separator = _NO_SEPARATOR  # A spreadsheet quotes only its own separator, and one column does not show which.
     if reading.takes == "numbers" and not reading.columns:
         note(layout.describe())
     read = layout.reader(folder, reading.decimal or decimal_mark(layout.numeric_cells(sample), separator))
@@ -170,7 +174,8 @@ def _is_data(cells: list[str], later: list[str]) -> bool:
     """pandas heads unnamed columns 0, 1, 2, which stand out beside a name or above fractions."""
     numbers = [cell for cell in cells if readings(cell)]
     is_numbering = len(numbers) > 1 and numbers == list(map(str, range(len(numbers))))
-    return bool(numbers) and not (is_numbering and (len(numbers) < len(cells) or all("." in cell for cell in later)))
+    has_fractions = (any if len(numbers) > 3 else all)("." in cell for cell in later)
+    return bool(numbers) and not (is_numbering and (len(numbers) < len(cells) or has_fractions))
 
 
 def _key(name: str) -> str:

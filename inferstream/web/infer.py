@@ -142,6 +142,8 @@ class _Api:
         return _json({"ref": ref.lower(), "size": await self._use_store(Store.verify, ref)})
 
     async def put_content(self, request: web.Request) -> web.Response:
+        if request.content_type == "multipart/form-data":  # The form itself would be stored, under another hash.
+            raise Rejected("malformed_request", "send the file itself as the body, not a form: --data-binary @FILE")
         content = await self.calls.body(request)
         if self._uploading > self._pipeline.budget.requests.size // 4:
             raise Overloaded

@@ -12,10 +12,12 @@ from typing import get_args
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from PIL import Image
 
 from inferstream import client as api
 from inferstream.client import AsyncClient, Client, Item, Ref
+from inferstream.config import load_config
 from inferstream.errors import SetupError
 from inferstream.local.process import free_port
 from inferstream.schemas import outputs
@@ -69,6 +71,34 @@ def test_a_text_is_never_opened_as_a_file(client, picture):
         client.infer("detection", str(picture))
 
 
+@pytest.mark.parametrize("task", ["classification", "embedding"])
+def test_a_text_points_to_an_image_for_a_table_with_image_settings(service, picture, task):
+    config = load_config(service.config)
+    config.models[task] = replace(config.models[task], image="microsoft/resnet-50")
+    with Client(config) as client:
+        assert str(client.infer(task, str(client.put(picture))).output) == str(client.infer(task, picture).output)
+        with pytest.raises(api.InvalidInput, match=r"pathlib\.Path"):
+            client.infer(task, str(picture))
+
+
+@pytest.mark.parametrize("one", ["a text", b"a file", {"x": [1]}])
+def test_map_refuses_one_input(service, over_kafka, one):
+    async def first():
+        async with AsyncClient(service.config) as client:
+            return await anext(client.map("double", one))
+
+    for call in lambda: next(over_kafka.map("double", one)), lambda: asyncio.run(first()):
+        with pytest.raises(TypeError, match="use `infer`"):
+            call()
+
+
+def test_a_key_or_header_of_another_type_is_named(over_kafka):
+    with pytest.raises(TypeError, match="a key is text or bytes, not int"):
+        next(over_kafka.map("double", [Item([1], key=0)]))
+    with pytest.raises(TypeError, match="a header is text or bytes, not int"):
+        over_kafka.infer("double", [1], headers={"tries": 3})
+
+
 def test_outputs_are_typed_even_without_a_configuration(service, over_kafka, picture):
     with Client(**service.plain) as plain:
         for task in ROLES.keys() - {"embedding"}:
@@ -92,6 +122,7 @@ def test_outputs_are_typed_even_without_a_configuration(service, over_kafka, pic
         ("double", [666], {}, api.InferenceFailed, "cursed"),
         ("double", {"x": Ref("sha256:" + "0" * 64)}, {}, api.NotFound, "0000"),
         ("double", object(), {}, api.InvalidInput, "object"),
+        ("detection", io.BytesIO(), {}, api.InvalidInput, "an open file"),
         ("double", [1], {"version": 1.5}, api.MalformedRequest, "version"),
     ],
 )
@@ -174,7 +205,10 @@ def test_verify_model(over_http):
 def test_http_says_why_it_cannot_call(service):
     cases = {
         "token=": {"url": service.url, "token": "wrong"},
-        "infer = true": {"url": service.url + "/elsewhere", "token": service.token},
+        "leave /elsewhere out of the URL, or set `infer = true`": {
+            "url": service.url + "/elsewhere",
+            "token": service.token,
+        },
         "cannot reach": {"url": f"http://127.0.0.1:{free_port()}"},
     }
     for words, settings in cases.items():

@@ -43,6 +43,26 @@ def test_tables_of_numbers(read, content):
     assert read("rows.CSV", content) == ROWS
 
 
+def test_numbered_columns_are_a_header_above_mixed_types(read):
+    assert read("a.csv", "0,1,2,3\n1200.5,3,0,1\n") == [{"": [1200.5, 3, 0, 1]}]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'text\n"Late, again"\nCafé; closed\nA | B\n',
+        'Survey\n\nText\nLate, again\n"Café; closed"\nA | B\n',
+        'text,\n"Late, again",\nCafé; closed,\nA | B,\n',
+    ],
+)
+def test_a_lone_column_of_text_is_not_split(read, content):
+    assert read("a.csv", content, "text") == ["Late, again", "Café; closed", "A | B"]
+
+
+def test_a_title_is_not_taken_for_a_lone_column(read):
+    assert all("2 cells" in error for error in read("a.csv", "Text\nno,body\n1,late\n", "text"))
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_encodings(read, encoding):
     files = {

@@ -46,6 +46,17 @@ def test_replies_come_in_order_and_a_failure_sets_the_status(send):
     assert data == [[3, 4], "b.csv:3", *([2 * n] for n in range(500)), "c.jsonl:501", [18]]
 
 
+@pytest.mark.parametrize(
+    ("option", "value", "cause"),
+    [("-p", "top_k", "NAME=VALUE"), ("--timeout", "5", "30s"), ("--encoding", "ansi?!x", "unknown encoding")],
+)
+def test_a_bad_option_says_what_is_wrong(option, value, cause, tmp_path):
+    result = CliRunner().invoke(main, ["send", "--config", str(tmp_path / "none"), "double", "-", option, value])
+    assert result.exit_code == 2
+    assert option in result.stderr
+    assert cause in result.stderr
+
+
 def test_texts_and_parameters_over_http_without_a_configuration_file(service, tmp_path):
     arguments = ["send", "--url", service.url, "--config", str(tmp_path / "none"), "text_generation", "-"]
     environment = {"INFERSTREAM_WEB__TOKEN": service.token}

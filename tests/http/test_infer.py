@@ -159,6 +159,11 @@ def test_content_is_put_verified_and_used_by_hash(worker):
     assert call(worker, "/v1/content/sha256:..%2Finferstream.toml").status == 400
 
 
+def test_a_form_is_not_stored_as_content(worker):
+    refused = call(worker, "/v1/content", b"--x--", headers={"Content-Type": "multipart/form-data; boundary=x"})
+    assert (refused.status, refused.code) == (400, "malformed_request")
+
+
 def test_models_are_verified(worker):
     pinned = {"model": "times", "version": "1", "task": "tensor", "sha256": WEIGHTS, "confirmed": True}
     assert call(worker, "/v1/models/times").body == call(worker, f"/v1/models/{WEIGHTS}").body == pinned

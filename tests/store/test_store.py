@@ -158,6 +158,20 @@ def test_a_wrong_table(tmp_path, table, complaint):
     assert complaint in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["get", "abc"], "64 hexadecimal digits"),
+        (["prune", "--older-than", "7"], "30s"),
+        (["verify"], "found no content in"),
+    ],
+)
+def test_a_mistyped_argument_is_explained(tmp_path, arguments, cause):
+    result = run(*arguments, "--url", tmp_path / "stoer")
+    assert result.exit_code != 0
+    assert cause in result.stderr
+
+
 def test_a_store_that_cannot_be_written(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(SetupError, match="cannot use the store"):
