@@ -16,7 +16,7 @@ from inferstream.schemas.encoding import DECODE, UNREADABLE, decoders
 from inferstream.schemas.job import Job
 from inferstream.schemas.messages import Failure, Rejected
 from inferstream.schemas.model_config import ModelConfig
-from inferstream.schemas.names import explain
+from inferstream.schemas.names import explain, unknown
 from inferstream.schemas.signature import Shape, Signature
 from inferstream.schemas.tensor import DTYPES, Array
 
@@ -151,9 +151,13 @@ class Codec(ABC):
     def batches(self, jobs: list[Job], allocate: Allocate) -> Iterator[Batch]:
         """Yields the calls that answer `jobs`. A job that is in none has failed, or waits for content."""
         encoded, samples = [], []
+        is_checked = self.config.codec and type(self).stack is Codec.stack  # Another `stack` may convert.
         for job in jobs:
             try:
-                samples.append(self.encode(self._input(job), self._params(job), partial(_load, job)))
+                sample = self.encode(self._input(job), self._params(job), partial(_load, job))
+                if is_checked:
+                    _check_sample(sample, self.model)
+                samples.append(sample)
                 encoded.append(job)
             except _NotFetched:
                 continue
@@ -174,6 +178,8 @@ class Codec(ABC):
                 if self.copies_outputs:
                     own = {name: out.copy() for name, out in own.items()}
                 job.outcome = self.decode(own, sample.context)
+                if job.outcome is None:
+                    raise TypeError("`decode` returned None; it must return the reply's output")
             except Exception as error:
                 job.outcome = blame(error, "invalid_output")
 
@@ -201,6 +207,20 @@ def blame(error: Exception, code: Any) -> Failure:
         return Rejected(code, str(error)).failure
     log.error("A codec raised %s", type(error).__name__, exc_info=error)
     return Rejected(code, f"{type(error).__name__}: {error}").failure
+
+
+def _check_sample(sample: object, model: Signature) -> None:
+    """Refuses what would fail, or change the datatype of, the whole batch that it joined."""
+    if not (isinstance(sample, Sample) and isinstance(sample.tensors, dict)):
+        raise TypeError("`encode` must return Sample({name: array})")
+    datatypes = {spec.name: spec.datatype for spec in model.inputs}
+    for name, tensor in sample.tensors.items():
+        if name not in datatypes:
+            raise TypeError(f"`encode` gave an {unknown('input', name, datatypes)}")
+        is_array, wanted = isinstance(tensor, np.ndarray | np.generic), DTYPES[datatypes[name]]
+        if not is_array or tensor.dtype != wanted:
+            given = tensor.dtype if is_array else type(tensor).__name__
+            raise TypeError(f"`encode` gave {name!r} as {given}; the model takes a NumPy array of {wanted}")
 
 
 def _load(job: Job, address: str) -> bytes:

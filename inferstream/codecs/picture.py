@@ -31,6 +31,8 @@ _TRANSPOSITIONS = {
 }
 # The warnings after which libjpeg makes up pixels. Others, such as stray bytes between segments, are harmless.
 _LOST_PIXELS = re.compile(r"premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
+# `base64.b64encode` returns bytes, which MessagePack sends as such. No image file begins like this.
+_BASE64_START = re.compile(rb"data:|[\w+/-]{32}")
 
 
 def image_file(input: ImageInput, load: Load) -> bytes:
@@ -47,7 +49,8 @@ def image_file(input: ImageInput, load: Load) -> bytes:
             raise ValueError("input: `image_url` must begin with http:// or https://")
         return load(input.image_url)
     if isinstance(given[0], bytes):
-        return given[0] if input.image_base64 is None else _from_base64(given[0].decode("latin-1"))
+        is_text = input.image_base64 is not None or _BASE64_START.match(given[0])
+        return _from_base64(given[0].decode("latin-1")) if is_text else given[0]
     if not isinstance(given[0], str):
         raise ValueError("input: `image` must be the bytes of a file, which in JSON are base64 text")
     return _from_base64(given[0])
@@ -63,7 +66,9 @@ def _from_base64(text: str) -> bytes:
         bare = text.encode("ascii").translate(None, b" \t\r\n").rstrip(b"=")
         return base64.b64decode(bare + b"=" * (-len(bare) % 4), b"-_", validate=True)
     except ValueError:
-        raise ValueError("input: `image` is text but not base64; an address belongs in `image_url`") from None
+        raise ValueError(
+            "input: `image` is text but not base64; send a file's content, not its name, or an address in `image_url`"
+        ) from None
 
 
 class Room:

@@ -55,6 +55,8 @@ class YoloDetector(Detector):
         # No model has more values than candidates, unless the head has the two axes the wrong way round.
         is_turned = values == max(dims) > 1000 and -1 not in dims
         if is_turned or self._first_extra <= self._first_class or not self._takes(values - self._first_extra):
+            if config.head == "yolo" and self._head == "yolo_end_to_end" and values > dims[0]:
+                raise Misfit(_WHICH)
             raise Misfit(f"head: {values} values for each candidate do not fit {self._head} for {config.task}")
         if self._head != "yolo_end_to_end":
             self.labels.check_count(self._first_extra - self._first_class)

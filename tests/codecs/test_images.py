@@ -111,7 +111,9 @@ def test_every_colour_mode_becomes_rgb(image, format, colour):
 @pytest.mark.parametrize("field", ["image", "image_base64"])
 def test_base64_as_clients_write_it(write, field):
     image = photograph(size=(64, 48))
-    assert difference(fed(pixels_codec(), job({field: write(saved(image) + b"\0")}, is_json=True)), image) == 0
+    text = write(saved(image) + b"\0")
+    assert difference(fed(pixels_codec(), job({field: text}, is_json=True)), image) == 0
+    assert difference(fed(pixels_codec(), {field: text.encode()}), image) == 0
 
 
 @pytest.mark.parametrize("model", ["x UINT8 48 64 3 -> y FP32 2", "x BYTES 1 -> y FP32 2"])
@@ -164,6 +166,7 @@ def test_extreme_shapes(resize, format, size):
         ({"image": b"<html>"}, "<html>"),
         ({"image": 5}, "bytes of a file"),
         ({"image": "https://example.com/cat.jpg"}, "image_url"),
+        ({"image": "photos/cat.jpg"}, "not its name"),
         ({"image_url": "file:///cat.jpg"}, "http://"),
         ({"ref": "http://example.com/"}, "sha256:"),
         ({"imgae": b"x"}, "'image'"),

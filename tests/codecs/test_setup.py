@@ -3,9 +3,10 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
-from inferstream.codecs import Misfit
+from inferstream.codecs import Codec, Misfit, Sample
 from inferstream.errors import SetupError
 from tests.codecs.kit import codec_for, job, run
 
@@ -52,6 +53,7 @@ def test_a_mistake_in_the_table_names_its_key(table, message):
         (f"{PIXELS} -> y FP32 84 8400", {"task": "detection"} | STRETCH, "head: "),
         ("x BYTES 1 -> y FP32 84 8400", YOLO, "remove `head`"),
         (f"{PIXELS} -> y FP32 8400 85", YOLO, "which YOLO"),
+        (f"{PIXELS} -> y FP32 84 6400", YOLO, "which YOLO"),
         (f"{PIXELS} -> y FP32 84 8400", YOLO | {"head": "yolov5"}, "do not fit yolov5"),
         (f"{PIXELS} -> y FP32 116 8400, z FP32 32 160 160", YOLO, "mask prototypes"),
         (f"{PIXELS} -> y FP32 84 8400", YOLO | {"task": "keypoint"}, "do not fit"),
@@ -82,6 +84,31 @@ def test_a_codec_is_found_by_module_or_by_entry_point(tmp_path, monkeypatch):
         codec = codec_for("x FP32 1 -> y FP32 1", codec=name)
         good, bad = run(codec, lambda x: 2 * x, job(4, is_json=True), job("four"))
         assert (good["y"]["data"], bad.code) == ([8], "invalid_input")
+
+
+SLIPS = {
+    "must return Sample": {"x": np.float32([1])},
+    "'x' as list": Sample({"x": [1]}),
+    "'x' as float64; the model takes a NumPy array of float32": Sample({"x": np.ones(1)}),
+    "unknown input 'X'": Sample({"X": np.float32([1])}),
+    "`decode` returned None": Sample({"x": np.float32([1])}),
+}
+
+
+class Slipping(Codec):
+    def encode(self, input, params, load):
+        return SLIPS.get(input, Sample({"x": np.float32([1])}, input))
+
+    def decode(self, outputs, context):
+        return context and outputs
+
+
+@pytest.mark.parametrize("cause", SLIPS)
+def test_a_slip_in_a_codec_is_named_and_fails_its_request_alone(cause):
+    codec = codec_for("x FP32 1 -> y FP32 1", codec=f"{__name__}:Slipping")
+    bad, good = run(codec, lambda x: 2 * x, cause, job("fine", is_json=True))
+    assert cause in bad.message
+    assert good["y"] == {"datatype": "FP32", "shape": [1], "data": [2]}
 
 
 def test_only_seeded_generation_is_repeatable():
