@@ -1,5 +1,6 @@
 """The local stack, through the commands that people run."""
 
+import ast
 import json
 import os
 import re
@@ -18,9 +19,14 @@ from click.testing import CliRunner
 from inferstream.cli import main
 from inferstream.errors import SetupError
 from inferstream.local.cache import cached
+from inferstream.local.examples import example
 from inferstream.local.process import Process
+from inferstream.schemas.config import Config
+from inferstream.schemas.model_config import ModelConfig
+from tests.codecs.kit import photograph
 
-DEPLOY = Path(__file__).parent.parent / "deploy"
+ROOT = Path(__file__).parent.parent
+DEPLOY = ROOT / "deploy"
 ANY_PORTS = ["--kafka-port=0", "--triton-port=0", "--web-port=0"]
 
 
@@ -77,8 +83,8 @@ def test_the_demo_answers_rightly_and_leaves_nothing(tmp_path):
         output, _ = demo.process.communicate()
 
     assert demo.process.returncode == 0, output
-    for photograph, subject in [("chelsea.png", "cat|tabby"), ("coffee.png", "espresso"), ("camera.png", "tripod")]:
-        assert re.search(rf"{photograph}.*\n.*({subject})", output)
+    for file, subject in [("chelsea.png", "cat|tabby"), ("coffee.png", "espresso"), ("camera.png", "tripod")]:
+        assert re.search(rf"{file}.*\n.*({subject})", output)
     assert re.search("password +→ Recover access", output)
     assert re.search("money back +→ Request a refund", output)
     assert re.search("unknown_model.*'resnett'", output)
@@ -102,7 +108,7 @@ def test_dev_serves_a_users_repository_until_ctrl_c(tmp_path):
     with Command(tmp_path, "-m", "inferstream", "dev", *arguments) as dev:
         guide = dev.read_until("Ctrl-C")
         assert re.search("cannot load 'broken'.*a_missing_module", guide)
-        assert "Other-Model (tensor), alias (tensor)\n" in guide
+        assert "Other-Model (tensor), alias (own codec)\n" in guide
         assert Path(re.search("Configuration +(.*)", guide)[1]).is_file()
 
         snippet = guide[guide.index("from pathlib") : guide.index("Ctrl-C")]
@@ -121,6 +127,33 @@ def test_dev_serves_a_users_repository_until_ctrl_c(tmp_path):
     assert regions
     assert not any(Path(region).exists() for region in regions)
     assert list(dev.scratch.iterdir()) == []
+
+
+@pytest.mark.timeout(900)
+def test_dev_answers_the_readmes_producer_and_takes_a_phones_photograph(tmp_path):
+    producer = re.search("```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    photograph("coffee.png").save(small := tmp_path / "small.jpg")
+    photograph("coffee.png", (4032, 3024)).save(large := tmp_path / "large.jpg", quality=98)
+    assert large.stat().st_size > 2**21
+
+    def python(*arguments):
+        return subprocess.check_output([sys.executable, *arguments], text=True, timeout=120)
+
+    with Command(tmp_path, "-m", "inferstream", "dev", *ANY_PORTS) as dev:
+        guide = dev.read_until("Ctrl-C")
+        producer = producer.replace("127.0.0.1:9092", re.search(r"Kafka +(127\S+)", guide)[1])
+        assert ast.literal_eval(python("-c", producer, small))["output"]["category"] == "espresso"
+        config = re.search("Configuration +(.*)", guide)[1]
+        reply = python("-m", "inferstream", "send", "--config", config, "resnet", large)
+        assert json.loads(reply)["output"]["category"] == "espresso"
+        dev.process.terminate()
+        dev.process.wait()
+
+
+def test_dev_does_not_guess_the_input_of_a_users_codec():
+    own = {"own": ModelConfig(codec="mine:Mine")}
+    assert example(Config(models=own), None).python == "your_input"
+    assert example(Config(models=own | {"llm": ModelConfig(task="text_generation")}), None).model == "llm"
 
 
 @pytest.mark.timeout(900)

@@ -84,7 +84,9 @@ def _guide(stack: "Stack") -> str:
         kafka=stack.kafka.bootstrap_servers,
         triton=stack.triton.url,
         web=stack.worker.port,
-        models=", ".join(f"{name} ({model.task})" for name, model in config.models.items()),
+        models=", ".join(
+            f"{name} ({'own codec' if model.codec else model.task})" for name, model in config.models.items()
+        ),
         config=stack.worker.config,
         directory=stack.directory,
         send=(f"echo {shlex.quote(chosen.line)} | " if chosen.line else "") + shlex.join(send),

@@ -26,10 +26,12 @@ class Example(NamedTuple):
 def example(config: Config, triton: Triton) -> Example:
     """Prefers a model for which the person needs no file."""
     examples = [_example(name, model, triton) for name, model in config.models.items()]
-    return min(examples, key=lambda example: (not example.line, example.python.startswith("Path")))
+    return min(examples, key=lambda example: (not example.line, example.python.startswith(("Path", "your_input"))))
 
 
 def _example(name: str, model: ModelConfig, triton: Triton) -> Example:
+    if model.codec:  # Only its author knows what it takes.
+        return Example(name, "your_input", file="inputs.jsonl")
     if model.task in ("text_generation", "text_to_image") or model.tokenizer:
         text = "Where is my parcel?" if model.tokenizer else "A lighthouse at dawn"
         return Example(name, repr(text), text)

@@ -21,10 +21,12 @@ from inferstream.errors import SetupError
 from inferstream.local import kafka, models, triton
 from inferstream.local.process import HOST, Process, Server, free_port
 from inferstream.local.progress import Steps
+from inferstream.schemas.config import Limits
 from inferstream.schemas.units import Location
 
 # What a user's configuration still decides about the servers. The rest says how to reach and log in to other ones.
 _KEPT = {"kafka": ("group", "group_protocol", "delivery", "session_timeout"), "triton": ("shared_memory",), "web": ()}
+_LARGE_RECORDS = {"message.max.bytes": str(int(Limits().record))}  # Kafka's 1 MiB is less than a phone's photograph.
 
 
 class Worker(Server):
@@ -92,7 +94,7 @@ def local_stack(
         directory = Path(exits.enter_context(TemporaryDirectory(prefix="inferstream-")))
         stack = Stack(
             directory,
-            kafka.Kafka(directory / "kafka", port=kafka_port),
+            kafka.Kafka(directory / "kafka", port=kafka_port, properties=_LARGE_RECORDS),
             triton.Triton(repository or directory / "models", port=triton_port, log=directory / "triton.log"),
             Worker(directory / "inferstream.toml", web_port or free_port()),
         )
