@@ -128,5 +128,7 @@ def _summarise(built: "Built") -> None:
         lines.append(f"config.pbtxt keeps the narrower limits of version {built.served[0]} while that is served.")
     if "RTX" in built.manifest.origin.builder:
         lines.append("Triton is not known to load the plans of TensorRT-RTX.")
-    lines.append(f"A running Triton takes it up on `inferstream models load {built.name}`. For inferstream.toml:")
+    else:
+        lines.append(f"A running Triton takes it up on `inferstream models load {built.name}`.")
+    lines.append("For inferstream.toml:")
     click.echo("\n".join(lines), err=True)

@@ -12,7 +12,7 @@ import tensorrt_rtx as trt
 from inferstream import engines
 from inferstream.engines.options import OPTIONS
 from inferstream.engines.reference import reference
-from tests.engines.kit import build, config_of, linear, refusal, save, sequence
+from tests.engines.kit import build, config_of, linear, refusal, run, save, sequence
 
 RTX = "--rtx", "--max-batch", 8
 
@@ -196,3 +196,9 @@ def test_the_table_covers_the_builder_config():
 def test_the_manual_is_current():
     page = Path(__file__).parents[2] / "docs/engine-options.md"
     assert page.read_text() == reference(), "run: python -m inferstream.engines.reference > docs/engine-options.md"
+
+
+def test_nobody_is_told_to_load_a_plan_of_rtx(model, repository):
+    notes = run("engine", "build", model, "--repository", repository, *RTX).stderr
+    assert "not known to load" in notes
+    assert "models load" not in notes
