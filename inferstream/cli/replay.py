@@ -1,5 +1,6 @@
 """`inferstream replay`."""
 
+import math
 import signal
 import sys
 import time
@@ -25,6 +26,13 @@ _BELOW_THRESHOLD, _INTERRUPTED = 3, 130
 _LINE_SECONDS = 5
 _Count = click.IntRange(0, 2**62)
 _File = click.Path(dir_okay=False, path_type=Path, allow_dash=True)
+
+
+class _Number(click.FloatRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a number", param, ctx)
+        return number
 
 
 def _share(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
@@ -53,11 +61,11 @@ def _share(context: click.Context, option: click.Parameter, text: str | None) ->
 @click.option("--only", multiple=True, metavar="MODEL", help="Take only the requests that were for this model.")
 @click.option("--partial", is_flag=True, help="Accept a start that is older than the retained log.")
 @click.option("--name", metavar="NAME", help="Name the replay, to resume it or to share it among processes.")
-@click.option("--rate", type=click.FloatRange(0.001, 10**9), metavar="N", help="At most N requests a second.")
+@click.option("--rate", type=_Number(0.001, 10**9), metavar="N", help="At most N requests a second.")
 @click.option("--dry-run", is_flag=True, help="Only show the range.")
 @click.option("--report", type=_File, help="With --compare: also write this HTML page.")
 @click.option("--json", "as_json", is_flag=True, help="With --compare: print the result as JSON.")
-@click.option("--tolerance", type=click.FloatRange(0), metavar="X", help="With --compare: the distance that agrees.")
+@click.option("--tolerance", type=_Number(0), metavar="X", help="With --compare: the distance that agrees.")
 @click.option(
     "--min-agreement", callback=_share, metavar="SHARE", help="With --compare: exit with 3 below this, such as 99%."
 )
@@ -175,7 +183,8 @@ def _write(path: Path, text: str) -> None:
 
 def _print_summary(summary: "Summary") -> None:
     rows = [
-        ("Agreement", f"{summary.percentage} ({summary.agreed:,} of {summary.compared:,}): {summary.rule}"),
+        ("Agreement", f"{summary.percentage} ({summary.agreed:,} of {summary.compared:,})"),
+        ("Rule", f"two answers agree if {summary.rule}"),
         ("Distance", f"mean {summary.mean_distance:.3g}, largest {summary.largest_distance:.3g}: {summary.measure}"),
         ("Objects", summary.objects and f"{summary.matched_objects:,} of {summary.objects:,} matched"),
         ("Failed", f"{summary.one_failed:,} on one side, which differ; {summary.both_failed:,} on both, left out"),

@@ -111,7 +111,9 @@ class Comparison(Output):
     release: Callable[[list[Job]], None]
     """The pipeline's."""
 
-    def __init__(self, models: tuple[str, str], baseline: Target, plan: Plan, tolerance: float | None) -> None:
+    def __init__(self, models: tuple[str, str], targets: list[Target], plan: Plan, tolerance: float | None) -> None:
+        baseline, candidate = targets
+        self._must_differ_in_version = baseline.table == candidate.table and models[0] != models[1]
         self._models, self._task, self._plan = models, _task(baseline), plan
         self._measure: Measure = measure_for(baseline.model, tolerance)
         self._waiting: dict[tuple[Source, str], Job] = {}
@@ -183,6 +185,12 @@ class Comparison(Output):
         if any(failures):
             summary.one_failed += 1
             difference = _failed(*failures)
+        elif self._must_differ_in_version and a.version == b.version:
+            # A name alone follows Triton's latest version, which is the candidate as soon as that is loaded.
+            raise SetupError(
+                f"{' and '.join(self._models)} are both version {a.version}, which would agree with itself; "
+                "name two versions, each as NAME:VERSION"
+            )
         else:
             difference = self._measure.compare(a.outcome, b.outcome, self._measure.tolerance)
         agrees, distance, note, change, (matched, objects) = difference

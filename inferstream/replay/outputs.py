@@ -110,8 +110,8 @@ class JsonLines(Output):
             raise SetupError(f"{self._path} exists; remove it, choose another, or resume its replay with --name")
         with self._path.open("rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as content:
             whole = content.rfind(b"\n") + 1
-            is_torn = b'{"id":'.startswith(content[whole : whole + 6])
-        if not is_torn:
+            is_ours = all(b'{"id":'.startswith(content[start : start + 6]) for start in (0, whole))
+        if not is_ours:
             raise SetupError(f"{self._path} is not the output of a replay; choose another file")
         self._file.truncate(whole)  # A process that was killed may have left half a line.
 

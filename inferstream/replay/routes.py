@@ -13,6 +13,7 @@ from inferstream.schemas.job import Job, Record
 from inferstream.schemas.messages import Failure
 from inferstream.schemas.names import unknown
 from inferstream.schemas.signature import Signature
+from inferstream.streams.dead_letters import marks_topic
 from inferstream.streams.routes import routes_of
 
 _SOURCE = "source:"
@@ -94,5 +95,5 @@ def _check(config: Config, order: Order, targets: Sequence[Target]) -> None:
     if not targets and (strangers := [name for name in order.only if name not in config.models]):
         raise SetupError(unknown("model", strangers[0], config.models))
     replies = {topic for route in routes_of(config).values() for format in route.formats for topic in format.topics}
-    if order.to in {*config.reserved_topics, *replies, *order.topic}:
+    if order.to in {*config.reserved_topics, *map(marks_topic, config.reserved_topics), *replies, *order.topic}:
         raise SetupError(f"{order.to} is a live topic, which a replay never writes; give --to a topic of its own")

@@ -57,7 +57,7 @@ class Session:
 
     def open_comparison(self, tolerance: float | None) -> Comparison:
         assert self._compare
-        return Comparison(self._compare, self._targets[0], self.plan, tolerance)
+        return Comparison(self._compare, self._targets, self.plan, tolerance)
 
     def begin(self) -> None:
         """Records the plan, once it is clear that it can be carried out."""

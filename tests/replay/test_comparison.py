@@ -61,6 +61,14 @@ def test_differences_errors_and_worst_cases_are_reported(service, tmp_path):
     assert (service.replies(), service.dead_letters(), service.committed()) == ([], [], {})
 
 
+def test_a_version_does_not_pass_by_agreeing_with_itself(service, tmp_path):
+    options = "--compare", "fraud", "fraud:1", "--min-agreement", "99%", "--report", tmp_path / "page.html"
+    done = run(service, "replay", *options, status=1)
+    assert "Error: fraud and fraud:1 are both version 1" in done.stderr
+    assert "Traceback" not in done.stderr
+    assert not done.stdout + (tmp_path / "page.html").read_text()
+
+
 def test_the_upgrade_example_passes_a_version_that_agrees(service, triton, tmp_path):
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
@@ -74,6 +82,7 @@ def test_the_upgrade_example_passes_a_version_that_agrees(service, triton, tmp_p
     done = subprocess.run([script, "2"], env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=50)
     assert done.returncode == 0, done.stderr
     assert "100% (100 of 100)" in done.stdout
+    assert "two answers agree if no number differs by more than 0.01" in done.stdout
     assert "Version 2 agrees" in done.stdout
     assert "passes at 99%" in Page(tmp_path / "report.html").text
 

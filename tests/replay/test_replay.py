@@ -9,6 +9,8 @@ import pytest
 from confluent_kafka import Producer, TopicPartition
 from confluent_kafka.admin import AdminClient
 
+from inferstream.errors import SetupError
+from inferstream.replay.outputs import JsonLines
 from tests.harness import wait_for
 from tests.replay.kit import call, command, lines, run
 
@@ -166,8 +168,22 @@ def test_mistakes_are_named(aged, options, cause):
     assert cause in call(aged, "replay", "--to", f"{aged.name}.again", *options.split(), status=1).stderr
 
 
+@pytest.mark.parametrize("option", ["--rate", "--tolerance"])
+def test_nan_is_no_number(aged, option):
+    assert "not a number" in call(aged, "replay", "--compare", "fraud:1", "fraud:2", option, "nan", status=2).stderr
+
+
+@pytest.mark.parametrize("text", ["notes\n", "notes", 'notes\n{"id', '{"id":1}\nnotes'])
+def test_a_resumed_replay_leaves_another_file_alone(tmp_path, text):
+    path = tmp_path / "notes.txt"
+    path.write_text(text)
+    with pytest.raises(SetupError, match="not the output of a replay"):
+        JsonLines(path, is_new=False)
+    assert path.read_text() == text
+
+
 def test_live_topics_are_refused(aged):
-    for topic in aged.requests, aged.replies_topic, aged.dead_topic:
+    for topic in aged.requests, aged.replies_topic, aged.dead_topic, f"{aged.dead_topic}.redriven":
         assert "live topic" in call(aged, "replay", "--to", topic, status=1).stderr
 
 
