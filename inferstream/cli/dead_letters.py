@@ -20,6 +20,7 @@ from inferstream.schemas.messages import Code
 if TYPE_CHECKING:
     from inferstream.streams.dead_letters import DeadLetters, Filter
 
+_NONE = "There are no such dead letters."
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
 _FILTERS = [
     click.option(
@@ -53,6 +54,9 @@ def _reading(function: Callable[..., None]) -> Callable[..., None]:
         assert context.parent
         for name, value in context.parent.params.items():
             if context.parent.get_parameter_source(name) is ParameterSource.COMMANDLINE:
+                if name not in options:
+                    flag = next(option.opts[0] for option in context.parent.command.params if option.name == name)
+                    raise click.UsageError(f"`{context.info_name}` takes no {flag}")
                 if context.get_parameter_source(name) is not ParameterSource.DEFAULT:
                     raise click.UsageError(f"write the options after `{context.info_name}`")
                 options[name] = value
@@ -85,7 +89,9 @@ def _opened(options: dict[str, Any]) -> Iterator[tuple["DeadLetters", "Filter"]]
     is_retryable = options.pop("retryable", False)
     with explained(config.kafka):
         letters = DeadLetters(config)
-        yield letters, Filter(places=tuple(places), since=since, until=until, is_retryable=is_retryable, **choices)
+        filter = Filter(places=tuple(places), since=since, until=until, is_retryable=is_retryable, **choices)
+        letters.check(filter)
+        yield letters, filter
     if letters.strangers:
         click.echo(f"Passed over {letters.strangers:,} records that are not dead letters.", err=True)
 
@@ -111,7 +117,7 @@ def command(as_json: bool, **options: Any) -> None:
         rows = [astuple(replace(group, model=group.model or "-", message=group.message[:100])) for group in groups]
         print_table([titles, *rows], align="<<>>><<")
     else:
-        click.echo("There are no such dead letters.", err=True)
+        click.echo(_NONE, err=True)
 
 
 @command.command("list")
@@ -171,6 +177,8 @@ def redrive(letters: "DeadLetters", filter: "Filter", again: bool, dry_run: bool
 
     work = Redrive(letters, filter, again=again)
     (work.rehearse if dry_run else work.run)()
+    if not work.outcomes.total():
+        click.echo(_NONE, err=True)
     click.echo(f"{'Would re-drive' if dry_run else 'Re-drove'} {work.outcomes.pop(SENT, 0):,} dead letters.")
     for reason, count in work.outcomes.items():
         click.echo(printable(f"Left {count:,} that {reason}."))

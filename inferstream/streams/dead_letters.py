@@ -184,10 +184,15 @@ class DeadLetters:
         self.strangers = 0
         """How many records were passed over for being no dead letters."""
 
-    def find(self, filter: Filter) -> Iterator[tuple[Letter, State]]:
-        """Those that are there now, oldest first within each partition."""
+    def check(self, filter: Filter) -> None:
+        """Raises `SetupError` for a mistake that would otherwise just select nothing."""
         if strangers := [place for place in filter.places if place.topic not in self.topics]:
             raise SetupError(f"{strangers[0]} is not in a dead-letter topic ({', '.join(self.topics)})")
+        if own := [topic for topic in filter.topics if topic in self.topics]:
+            raise SetupError(f"{own[0]} holds the letters; --topic takes the topic that their requests came from")
+
+    def find(self, filter: Filter) -> Iterator[tuple[Letter, State]]:
+        """Those that are there now, oldest first within each partition."""
         for topic in self.topics:
             marks = self.marks(topic)
             yield from ((letter, state_of(letter, marks)) for letter in self.letters(topic, filter))
