@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from inferstream.cli._types import parsed_by
+
 if TYPE_CHECKING:
     from inferstream.engines import Built
 
@@ -19,6 +21,7 @@ def _shapes(_context: click.Context, _option: click.Parameter, texts: tuple[str,
     return shapes
 
 
+@parsed_by
 def _numbers(text: str) -> list[float]:
     return [float(number) for number in text.split(",")]
 

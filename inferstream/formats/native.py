@@ -30,6 +30,12 @@ _READ_RAW = decoders(msgspec.Raw)
 _SALVAGED = {"id": decoders(str | int), "model": decoders(str), "reply_to": decoders(str)}
 _MEANS_JSON = [not (0x80 <= byte <= 0x9F or 0xDC <= byte <= 0xDF) for byte in range(256)]
 """By first byte: anything but a MessagePack map or array."""
+_NOT_JSON = {
+    rb"\A.{0,3}\0": "JSON must be in UTF-8",
+    rb"[\[:,] ?-?(NaN|Infinity)": "JSON has no NaN or Infinity",
+    rb"(?i)\\ud[89ab]..(?!\\ud[c-f])": "a text has half of a surrogate pair",
+}
+"""What encoders write that the parser's own words would not lead anyone to."""
 
 
 class NativeFormat(Format):
@@ -87,7 +93,7 @@ class NativeFormat(Format):
             _check_meta(request.meta, is_json)
         except (*UNREADABLE, Rejected) as error:
             self._salvage(job, value, is_json)
-            raise error if isinstance(error, Rejected) else _malformed(error, is_json) from None
+            raise error if isinstance(error, Rejected) else _malformed(error, value, is_json) from None
         request.id = job.request.id if request.id is None else request.id
         request.model = request.model or self._default_model
         job.request, job.is_json = request, is_json
@@ -174,12 +180,14 @@ class NativeFormat(Format):
             self.resolve(job)
 
 
-def _malformed(error: Exception, is_json: bool) -> Rejected:
+def _malformed(error: Exception, value: bytes, is_json: bool) -> Rejected:
     if isinstance(error, msgspec.ValidationError | RecursionError):
-        return Rejected("malformed_request", explain(error, "field", Request))
-    return Rejected(
-        "malformed_request", f"the request cannot be read as {'JSON' if is_json else 'MessagePack'}: {error}"
-    )
+        message = explain(error, "field", Request)
+        is_about_the_whole = message.startswith("Expected") and " - at " not in message
+        return Rejected("malformed_request", f"a request is one object: {message}" if is_about_the_whole else message)
+    hints = [hint for pattern, hint in _NOT_JSON.items() if is_json and re.search(pattern, value[:MiB])]
+    message = f"the request cannot be read as {'JSON' if is_json else 'MessagePack'}: {error}"
+    return Rejected("malformed_request", "; ".join([message, *hints[:1]]))
 
 
 def _check_meta(meta: msgspec.Raw, is_json: bool) -> None:

@@ -25,7 +25,11 @@ from inferstream.schemas.config import Limits
 from inferstream.schemas.units import Location
 
 # What a user's configuration still decides about the servers. The rest says how to reach and log in to other ones.
-_KEPT = {"kafka": ("group", "group_protocol", "delivery", "session_timeout"), "triton": ("shared_memory",), "web": ()}
+_KEPT = {
+    "kafka": ("group", "group_protocol", "delivery", "session_timeout"),
+    "triton": ("shared_memory",),
+    "web": ("infer", "wait", "aliases"),
+}
 _LARGE_RECORDS = {"message.max.bytes": str(int(Limits().record))}  # Kafka's 1 MiB is less than a phone's photograph.
 
 

@@ -20,7 +20,7 @@ from inferstream.triton.errors import Busy, TritonError
 
 log = logging.getLogger(__name__)
 
-_EXPIRED = Failure("deadline_exceeded", "the request's deadline passed before the model could be called")
+_EXPIRED = Failure("deadline_exceeded", "`deadline_ms`, which is a Unix time, passed before the model could be called")
 _BUSY_PAUSE_SECONDS = 0.05
 
 

@@ -145,6 +145,8 @@ class Pipeline:
 
     def close(self) -> None:
         self._closed.set()
+        for lane in self.lanes.values():
+            lane.is_draining = True  # Its calls are about to be cancelled, which is no fault of Triton's.
         self._fetcher.close()
         for endpoint in self._endpoints:
             endpoint.close()

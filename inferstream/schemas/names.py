@@ -19,8 +19,11 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
 
 @lru_cache(1024)  # A broken producer repeats its mistake, and difflib is slow.
 def _suggest(name: str, known: tuple[str, ...]) -> str:
-    nearest = get_close_matches(name, known, n=1, cutoff=0)
-    return f"the nearest known one is {nearest[0]!r}" if nearest else "there are none"
+    if not known:
+        return "there are none"
+    (nearest,) = get_close_matches(name, known, n=1, cutoff=0)
+    is_no_typo = 1 < len(known) <= 12 and not get_close_matches(name, known, n=1, cutoff=0.5)
+    return f"the nearest known one is {nearest!r}" + (f", of {', '.join(known)}" if is_no_typo else "")
 
 
 def explain(error: Exception, kind: str, schema: object) -> str:

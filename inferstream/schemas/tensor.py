@@ -125,7 +125,7 @@ def _from_list(value: Any, datatype: str) -> Array:
         return np.array(list(map(_bytes_element, items)), object).reshape(shape)
     if strangers := kinds - ({bool, int, float} if datatype == "BOOL" else {int, float}):
         stranger = next(item for item in items if type(item) in strangers)
-        raise ValueError(f"{datatype} cannot hold {'null' if stranger is None else quote(stranger)}")
+        raise ValueError(f"{datatype} cannot hold {_name(stranger)}")
     dtype = DTYPES[datatype]
     if dtype.kind in "iu":
         # Whole numbers stay Python's: a float64 would round those above 2**53.
@@ -166,6 +166,12 @@ def _cast(array: Array, datatype: str) -> Array:
     return cast
 
 
+def _name(value: Any) -> str:
+    if isinstance(value, bytes):
+        return "bare bytes, which need a `datatype` and a `shape`"
+    return "null" if value is None else quote(value)
+
+
 def _whole(number: float) -> int:
     if number % 1:
         raise ValueError(f"expected whole numbers, got {number}")
@@ -186,7 +192,7 @@ def _bytes_element(value: Any) -> bytes:
         return value.encode() if isinstance(value, str) else value
     if isinstance(value, dict) and value.keys() == {"base64"}:
         return _binary(value["base64"], "base64")
-    raise ValueError(f"BYTES holds text or bytes, not {'null' if value is None else quote(value)}")
+    raise ValueError(f"BYTES holds text or bytes, not {_name(value)}")
 
 
 def json_bytes(value: bytes) -> str | dict[str, bytes]:

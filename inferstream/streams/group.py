@@ -1,18 +1,18 @@
 """This worker's membership of the consumer group. The consumer here fetches nothing; see `fetcher`."""
 
 import logging
+import threading
 import time
 import uuid
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, suppress
 from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
 from confluent_kafka import (
     Consumer,
-    ConsumerGroupTopicPartitions,
     KafkaError,
     KafkaException,
     TopicPartition,
@@ -20,7 +20,6 @@ from confluent_kafka import (
 
 from inferstream.errors import SetupError
 from inferstream.schemas.kafka_config import KafkaConfig
-from inferstream.streams.admin import Admin
 from inferstream.streams.checkpoint import Checkpoint
 from inferstream.streams.clients import consumer_options
 from inferstream.streams.delivery import Rewind
@@ -38,13 +37,12 @@ class Group:
     def __init__(
         self,
         kafka: KafkaConfig,
-        admin: Admin,
         *,
         on_assigned: Callable[[PartitionKey, Checkpoint | None], None],
         on_revoked: Callable[[list[PartitionKey], bool], None],
     ) -> None:
         """`on_revoked` is also told whether the partitions are lost, so that it is too late to commit."""
-        self._name, self._admin, self._on_assigned, self._on_revoked = kafka.group, admin, on_assigned, on_revoked
+        self._kafka, self._name, self._on_assigned, self._on_revoked = kafka, kafka.group, on_assigned, on_revoked
         self.has_joined = False
         self.unsure: set[PartitionKey] = set()
         """The partitions whose last commit failed."""
@@ -85,10 +83,8 @@ class Group:
             self._open(self._lookup)
         if self._unopened and not self._lookup:
             # This waits for the last owner's open transaction, so it must not block.
-            wanted = ConsumerGroupTopicPartitions(self._name, [TopicPartition(*key) for key in self._unopened])
-            self._asked = self._admin.client  # Its calls end with it.
-            lookups = self._asked.list_consumer_group_offsets([wanted], require_stable=True, request_timeout=1.5)
-            self._lookup = lookups[self._name]
+            self._lookup = Future()
+            threading.Thread(target=self._look_up, args=(list(self._unopened), self._lookup), daemon=True).start()
 
     def reopen(self, keys: Collection[PartitionKey]) -> None:
         """Calls `on_assigned` for them again, with what is committed now."""
@@ -163,10 +159,18 @@ class Group:
     def _lose(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         self._revoke(consumer, partitions, is_lost=True)
 
+    def _look_up(self, keys: list[PartitionKey], answer: Future[Any]) -> None:
+        """An admin client could ask too, but librdkafka's aborts the process if the coordinator is slow to answer."""
+        try:
+            with closing(Consumer(consumer_options(self._kafka, {}))) as consumer:
+                answer.set_result(consumer.committed([TopicPartition(*key) for key in keys], timeout=3))
+        except Exception as error:
+            answer.set_exception(error)
+
     def _open(self, lookup: Future[Any]) -> None:
         self._lookup = None
         try:
-            for committed in self._admin.result(lookup).topic_partitions:
+            for committed in lookup.result():
                 key = (committed.topic, committed.partition)
                 if key in self._unopened and not committed.error:
                     has_offset = committed.offset >= 0

@@ -78,15 +78,20 @@ class Topics:
             raise SetupError(
                 f"these topics do not exist: {', '.join(missing)}; create them, or set `create = true` under [topics]"
             )
-        if missing:
-            self._create(missing, config, max(_BROKER_DEFAULT_LIMIT, *(self[topic].limit for topic in read)))
+        self._create([topic for topic in missing if topic in read], config, {})
+        # A dead letter is its request and a little more.
+        room = {"max.message.bytes": str(max([_BROKER_DEFAULT_LIMIT, *(self[topic].limit for topic in read)]) + 16_384)}
+        self._create([topic for topic in missing if topic not in read], config, {config.dead_letters: room})
+        for topic in read:
+            if self[topic].needs_key:
+                log.warning("%s is compacted: a record that is replaced before it is read gets no reply", topic)
         for topic in written:
             if refusal := self[topic].refusal:
                 raise SetupError(f"the topic {topic} {refusal}; grant this worker Write and DescribeConfigs on it")
 
-    def _create(self, topics: list[str], config: TopicsConfig, largest_request: int) -> None:
-        # A dead letter is its request and a little more.
-        options = {config.dead_letters: {"max.message.bytes": str(largest_request + 16_384)}}
+    def _create(self, topics: list[str], config: TopicsConfig, options: dict[str, dict[str, str]]) -> None:
+        if not topics:
+            return
         new = [NewTopic(topic, config.partitions, config=options.get(topic, {})) for topic in topics]
         for topic, created in self._admin.client.create_topics(new).items():
             try:

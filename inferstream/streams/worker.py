@@ -75,8 +75,7 @@ class Worker:
         }
         for format in formats:
             format.check(signatures)
-        admin = Admin(kafka)
-        topics = Topics(admin)
+        topics = Topics(Admin(kafka))
         written = {topic for format in formats for topic in format.topics}
         topics.prepare(self.routes.keys(), written, self.config.topics)
         delivery, outbox = self._open_output(topics, written)
@@ -85,7 +84,7 @@ class Worker:
                 return
             self._reader = reader = Reader(self._open_input(), self.pipeline)
             self.writer = Writer(
-                kafka, admin, self.routes, pipeline=self.pipeline, reader=reader, delivery=delivery, outbox=outbox
+                kafka, self.routes, pipeline=self.pipeline, reader=reader, delivery=delivery, outbox=outbox
             )
         reading = self._spawn("reader", partial(reader.run, self.writer))
         log.info("Reading %s as the group %s", ", ".join(self.routes), kafka.group)

@@ -19,7 +19,6 @@ from inferstream.pipeline import Pipeline
 from inferstream.schemas.job import Job
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.streams import ledger
-from inferstream.streams.admin import Admin
 from inferstream.streams.checkpoint import Checkpoint
 from inferstream.streams.delivery import AtLeastOnce, Rewind
 from inferstream.streams.group import Group
@@ -41,7 +40,6 @@ class Writer:
     def __init__(
         self,
         kafka: KafkaConfig,
-        admin: Admin,
         routes: Mapping[str, Route],
         *,
         pipeline: Pipeline,
@@ -51,7 +49,7 @@ class Writer:
     ) -> None:
         self._routes, self._pipeline, self._reader = routes, pipeline, reader
         self._delivery, self._outbox = delivery, outbox
-        self.group = Group(kafka, admin, on_assigned=self._open, on_revoked=self._revoke)
+        self.group = Group(kafka, on_assigned=self._open, on_revoked=self._revoke)
         self.partitions: dict[PartitionKey, Partition] = {}
         self.committed: dict[PartitionKey, Checkpoint] = {}
         self._is_idle = threading.Event()

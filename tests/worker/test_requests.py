@@ -252,6 +252,11 @@ def nested(depth):
 BAD = [
     (b"{", "malformed_request", "JSON"),
     (b"[1]", "malformed_request", "Expected `object`, got `array`"),
+    (b'"{}"', "malformed_request", "a request is one object"),
+    (json.dumps(double_request([1, np.nan])).encode(), "malformed_request", "JSON has no NaN"),
+    (json.dumps(double_request(id="\ud83d")).encode(), "malformed_request", "half of a surrogate pair"),
+    (json.dumps(double_request()).encode("utf-16"), "malformed_request", "must be in UTF-8"),
+    (double_request(b"a file"), "invalid_input", "bare bytes"),
     (b"", "malformed_request", "empty"),
     (None, "malformed_request", "null"),
     (b"\xff\xfe", "malformed_request", "JSON"),
