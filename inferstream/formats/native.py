@@ -45,12 +45,14 @@ class NativeFormat(Format):
         self.topics = {config.topics.replies, self.dead_letters}
         self._default_model, self._replies = default_model, config.topics.replies
         self._allows = lru_cache(4096)(self._is_allowed)
+        # One object for each name, which is then quick to hash and compare.
+        self._names = {None: default_model} | {name: name for name in config.models}
         self._plain_headers: set[str] = set()
 
     def read(self, records: list[Record]) -> list[Job]:
         """The loop here does for a usual record what `_read_any` does for every kind, at a fifth of the cost."""
         jobs = []
-        models, plain, largest = self.config.models, self._plain_headers, self.config.limits.record
+        models, plain, largest = self._names, self._plain_headers, self.config.limits.record
         for record, headers in zip(records, headers_of_each(records), strict=True):
             value: Any = record.value()
             key = record.key()
@@ -67,12 +69,8 @@ class NativeFormat(Format):
             except Exception:
                 jobs.append(self._read_any(record))
                 continue
-            model = request.model = request.model or self._default_model
-            if (
-                model not in models
-                or size > largest
-                or not (request.reply_to is None or self._allows(request.reply_to))
-            ):
+            model = request.model = models.get(request.model)
+            if model is None or size > largest or not (request.reply_to is None or self._allows(request.reply_to)):
                 jobs.append(self._read_any(record))
                 continue
             if request.id is None:

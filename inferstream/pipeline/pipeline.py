@@ -135,6 +135,11 @@ class Pipeline:
         with self._lock:
             self._lock.wait_for(lambda: not all(lane.is_stocked for lane in self.lanes.values()), timeout)
 
+    def wait_for_calm(self, timeout: float) -> None:
+        """Waits while several batches are under way, whose threads need the interpreter more than a source does."""
+        with self._lock:
+            self._lock.wait_for(lambda: sum(lane.busy for lane in self.lanes.values()) <= 1, timeout)
+
     def drain(self, timeout: float) -> None:
         """Starts no more batches, and waits for those under way."""
         with self._lock:

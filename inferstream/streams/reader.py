@@ -46,7 +46,7 @@ class Reader:
         self._paused: dict[Partition, Callable[[], bool]] = {}
         """Each with the test of whether it may go on."""
         self._is_stopping = False
-        self._gather_until = 0.0
+        self._is_crowded, self._gather_until = False, 0.0
 
     def open(self, partitions: list[Partition]) -> None:
         self._orders.put(partial(self._fetcher.start, [p for p in partitions if p.end is None or p.position < p.end]))
@@ -69,6 +69,8 @@ class Reader:
             # Reading ahead gains nothing while all models are stocked. In the end it is done anyway, to find bad
             # requests and deadlines behind a slow model, and because librdkafka's events must be served.
             self._pipeline.wait_for_demand(0.25)
+            if self._is_crowded:
+                self._pipeline.wait_for_calm(0.05)
             self._writer.wait_until_idle(0.05)
             messages = self._fetcher.read(0.05)
             began = time.perf_counter()
@@ -99,17 +101,22 @@ class Reader:
         for key, records in runs.items():
             if partition := self._fetcher.partitions.get(key):
                 self._take(partition, records, fresh)
-        # With many models on a topic, each read brings each only part of a batch, and a call costs as much as hundreds
-        # of small requests. So while there is a backlog of those, they gather over several reads.
-        if len(messages) < MOST_RECORDS // 2 or time.monotonic() > self._gather_until:
-            self._gather_until = time.monotonic() + _GATHER_SECONDS
-            self._pipeline.gather(())
-        else:
-            self._pipeline.gather(fresh.keys() - {""})
+        self._gather(fresh.keys() - {""} if len(messages) >= MOST_RECORDS // 2 else set())
         for model, jobs in fresh.items():
             self._pipeline.submit(model, jobs, self._writer)
         for event in events:
             self._handle(event)
+
+    def _gather(self, backlogged: set[str]) -> None:
+        """Lets batches fill over several reads while there is a backlog of small requests.
+
+        With many models on a topic each read brings each only part of a batch, and a call costs as much as hundreds of
+        such requests.
+        """
+        self._is_crowded = len(backlogged) > 1
+        if not backlogged or time.monotonic() > self._gather_until:
+            self._gather_until, backlogged = time.monotonic() + _GATHER_SECONDS, set()
+        self._pipeline.gather(backlogged)
 
     def _take(self, partition: Partition, records: list[Any], fresh: dict[str, list[Job]]) -> None:
         first, last = records[0], records[-1]

@@ -11,6 +11,7 @@ from functools import partial
 
 import msgpack
 from confluent_kafka import Producer
+from kafka import KafkaAdminClient
 
 from inferstream.local.kafka import Kafka
 from inferstream.local.process import HOST, free_port
@@ -226,6 +227,8 @@ class Rig(ExitStack):
     def _judge(self, service):
         servers = self.kafka.bootstrap_servers
         requests = read_all(servers, service.requests, PARTITIONS)
+        service.admin.close()  # It may not have outlasted the faults.
+        service.admin = KafkaAdminClient(bootstrap_servers=servers)
         wait_for(lambda: sum(service.committed().values()) == len(requests), 120)
         topics = {service.replies_topic: PARTITIONS, service.dead_topic: 1}
         for topic, partitions in topics.items():
