@@ -10,7 +10,7 @@ demo: .venv/demo
 	@$(BIN)/inferstream demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/test
 	$(BIN)/ruff check .

@@ -54,6 +54,7 @@ class TensorCodec(Codec):
         namings = [list(self._inputs), *([[SOLE_INPUT]] if len(model.inputs) == 1 else [])]
         forms = product(namings, [(), (1,)]) if is_uniform and not config.params else ()
         self._layouts = [_Layout(model.inputs, names, lead) for names, lead in forms]
+        self._row_type = [(spec.name, DTYPES[spec.datatype], spec.dims) for spec in model.inputs]
 
     def encode(self, input: dict[str, Any], params: TensorParams, load: Load) -> Sample:
         self._check_outputs(params.outputs)
@@ -84,22 +85,27 @@ class TensorCodec(Codec):
         return outputs if context is None else {name: outputs[name] for name in context}
 
     def batches(self, jobs: list[Job], allocate: Allocate) -> Iterator[Batch]:
-        irregular = []
+        uniform: list[Job] = []
+        rows, parts, irregular = [], [], []
         for is_json, rest in group(jobs, [job.is_json for job in jobs]).items():
             for layout in self._layouts:
-                if rest:
-                    matched, inputs, rest = layout.read(rest, is_json)
-                    if matched:
-                        yield _UniformBatch(matched, [], inputs, layout.lead, is_json)
+                matched, packed, rest = layout.read(rest, is_json)
+                if matched:
+                    parts.append(_Part(slice(len(uniform), len(uniform) + len(matched)), layout.lead, is_json))
+                    uniform += matched
+                    rows += packed
             irregular += rest
+        if uniform:
+            table = np.frombuffer(b"".join(rows), self._row_type)
+            yield _UniformBatch(uniform, [], {name: table[name] for name in self._inputs}, parts)
         yield from super().batches(irregular, allocate)
 
     def finish(self, batch: Batch, outputs: Tensors) -> None:
         if not isinstance(batch, _UniformBatch):
             return super().finish(batch, outputs)
-        for number, (name, output) in enumerate(outputs.items()):
-            datatype, shape = DATATYPES[output.dtype], batch.lead + output.shape[1:]
-            rows = zip(batch.jobs, _split(output, batch.is_json), strict=True)
+        for part, (number, (name, output)) in product(batch.parts, enumerate(outputs.items())):
+            datatype, shape = DATATYPES[output.dtype], part.lead + output.shape[1:]
+            rows = zip(batch.jobs[part.rows], _split(output[part.rows], part.is_json), strict=True)
             if number == 0:
                 for job, data in rows:
                     job.outcome = {name: Tensor(datatype, shape, data)}
@@ -125,9 +131,16 @@ class TensorCodec(Codec):
             raise ValueError(f"params: {unknown('output', strangers[0], self._outputs)}")
 
 
-class _UniformBatch(Batch):
+class _Part(Struct):
+    """Rows of a batch whose replies have the same form."""
+
+    rows: slice
     lead: Shape
     is_json: bool
+
+
+class _UniformBatch(Batch):
+    parts: list[_Part]
 
 
 _PACKING = {name: dtype.char for name, dtype in DTYPES.items() if dtype.kind in "iuf"} | {"INT64": "q", "UINT64": "Q"}
@@ -141,15 +154,14 @@ class _Layout:
     """
 
     def __init__(self, specs: tuple[TensorSpec, ...], names: list[str], lead: Shape) -> None:
-        self.lead, self._specs = lead, specs
+        self.lead = lead
         fields = [(f"input{index}", _tensor_type(spec, lead + spec.dims)) for index, spec in enumerate(specs)]
         rename = {field: name for (field, _), name in zip(fields, names, strict=True)}
         self._decode = decoders(msgspec.defstruct("Input", fields, rename=rename, forbid_unknown_fields=True, gc=False))
-        self._row_type = np.dtype([(str(n), DTYPES[spec.datatype], spec.dims) for n, spec in enumerate(specs)])
         self._packers = [_packer(spec, len(lead + spec.dims)) for spec in specs]
 
-    def read(self, jobs: list[Job], is_json: bool) -> tuple[list[Job], Tensors, list[Job]]:
-        """Returns the jobs that match, their inputs as one batch, and the other jobs."""
+    def read(self, jobs: list[Job], is_json: bool) -> tuple[list[Job], list[bytes], list[Job]]:
+        """Returns the jobs that match, the bytes of each one's inputs, and the other jobs."""
         matched, rows, others = [], [], []
         decode, packers = self._decode[is_json], self._packers
         pack_sole = packers[0] if len(packers) == 1 else None
@@ -165,8 +177,7 @@ class _Layout:
                 matched.append(job)
             except (*UNREADABLE, OverflowError, struct.error):
                 others.append(job)
-        table = np.frombuffer(b"".join(rows), self._row_type)
-        return matched, {spec.name: table[str(index)] for index, spec in enumerate(self._specs)}, others
+        return matched, rows, others
 
 
 def _tensor_type(spec: TensorSpec, shape: Shape) -> Any:

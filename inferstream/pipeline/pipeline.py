@@ -136,9 +136,9 @@ class Pipeline:
             self._lock.wait_for(lambda: not all(lane.is_stocked for lane in self.lanes.values()), timeout)
 
     def wait_for_calm(self, timeout: float) -> None:
-        """Waits while several batches are under way, whose threads need the interpreter more than a source does."""
+        """Waits for the batches of the models that keep up, whose threads need the interpreter more than a source."""
         with self._lock:
-            self._lock.wait_for(lambda: sum(lane.busy for lane in self.lanes.values()) <= 1, timeout)
+            self._lock.wait_for(lambda: all(lane.is_stocked or not lane.busy for lane in self.lanes.values()), timeout)
 
     def drain(self, timeout: float) -> None:
         """Starts no more batches, and waits for those under way."""
