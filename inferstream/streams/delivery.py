@@ -3,6 +3,7 @@
 import logging
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Protocol
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer, TopicPartition
@@ -77,8 +78,9 @@ class AtLeastOnce:
         self._producer = Producer(self._options())
 
     def close(self) -> None:
-        self._producer.purge()
-        self._producer.flush(0)
+        with suppress(KafkaException):  # A producer that has been fenced says so here.
+            self._producer.purge()
+            self._producer.flush(0)
 
     def _options(self) -> dict[str, Any]:
         options = {
@@ -159,6 +161,7 @@ class ExactlyOnce(AtLeastOnce):
                 if not error.retriable():
                     raise Rewind(error.str()) from exception
                 log.warning("Waiting for Kafka's transaction coordinator: %s", error.str())
+            with suppress(KafkaException):  # The next attempt reports it.
                 self._producer.poll(0)  # raises if our login is refused
 
     def _options(self) -> dict[str, Any]:

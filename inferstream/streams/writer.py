@@ -13,7 +13,7 @@ from functools import partial as bind
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from confluent_kafka import TopicPartition
+from confluent_kafka import KafkaException, TopicPartition
 
 from inferstream.pipeline import Pipeline
 from inferstream.schemas.job import Job
@@ -178,7 +178,7 @@ class Writer:
     def _rewinding(self) -> Iterator[None]:
         try:
             yield
-        except Rewind as reason:
+        except (Rewind, KafkaException) as reason:  # Any call to a producer raises the latter once it has been fenced.
             log.warning("Going back to the last commit: %s", reason)
             keys = list(self.partitions)
             self._close(keys)

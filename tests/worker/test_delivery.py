@@ -170,3 +170,17 @@ def test_a_worker_that_its_group_fences_joins_again(deploy, models):
     double.close()
     worker.stop()
     assert (worker.returncode, members(service)) == (0, 0)
+
+
+def test_a_fenced_producer_is_replaced(deploy, models):
+    """As happens when a frozen worker's transaction times out."""
+    model, _ = models
+    service = deploy(kafka={"delivery": "exactly_once"}, models={model.name: {}})
+    worker = service.start()
+    service.ask(model.request(0))
+    listings = [each for broker in service.admin.list_transactions().values() for each in broker]
+    (name,) = [each.transactional_id for each in listings if each.transactional_id.startswith(service.name)]
+    for number in (1, 2, 3):
+        Producer({"bootstrap.servers": service.bootstrap_servers, "transactional.id": name}).init_transactions()
+        service.ask(model.request(number))
+    assert (results(service.replies()), worker.running) == ([0, 1, 2, 3], True)
