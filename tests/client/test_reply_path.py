@@ -150,7 +150,10 @@ def test_a_mistake_in_the_set_up_is_named(stage, tmp_path, monkeypatch):
     with Client(stage.config, requests="no.such.topic") as client, pytest.raises(SetupError, match=r"no\.such\.topic"):
         client.connect()
     monkeypatch.setitem(over_kafka._CONNECTING, "bootstrap_timeout_ms", 100)
-    with Client(bootstrap_servers=f"127.0.0.1:{free_port()}") as client, pytest.raises(SetupError, match="does not answer"):
+    with (
+        Client(bootstrap_servers=f"127.0.0.1:{free_port()}") as client,
+        pytest.raises(SetupError, match="does not answer"),
+    ):
         client.infer("llm", "a")
 
 

@@ -4,13 +4,18 @@ import ctypes
 import gc
 import platform
 
+from inferstream.runtime.affinity import keep_threads_together
+from inferstream.schemas.config import Config
 from inferstream.schemas.units import MiB
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = 1, -1, -3, -8
 
 
-def tune() -> None:
+def tune(config: Config, *, has_siblings: bool = False) -> None:
     """Call it once the libraries are imported."""
+    # Other codecs work without the interpreter, on several cores. Sibling processes would pick the same core.
+    if not has_siblings and all(model.task == "tensor" and not model.codec for model in config.models.values()):
+        keep_threads_together()
     # The hot path makes no cycles. Collections would only walk the libraries and each batch, over and over.
     gc.freeze()
     gc.set_threshold(100_000)
