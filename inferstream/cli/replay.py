@@ -214,7 +214,7 @@ def _run(session: "Session", output: "Output | None", rate: float | None) -> boo
 
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, interrupt)
-    runtime.tune(config)
+    runtime.tune(session.config)
     with _progress(session.plan.size) as on_progress:
         return session.run(output, rate, stop, on_progress)
 

@@ -43,7 +43,7 @@ class Session:
         named = [] if order.model is None else [Target.parse(order.model, config)]
         self._targets = targets_of(config, compare) if compare else named
         self._formats = formats_of(config, order, self._targets)
-        self._config = config_for(config, self._formats, self._targets)
+        self.config = config_for(config, self._formats, self._targets)
         self.plan = earlier or plans.resolve(self._log, order, self._formats, is_partial=is_partial)
         self._require(order)
         self.left = self.plan.left(positions(self._log, self._group) if earlier else {})
@@ -61,7 +61,7 @@ class Session:
 
     def begin(self) -> None:
         """Records the plan, once it is clear that it can be carried out."""
-        check_models(self._config, are_named=bool(self._targets))
+        check_models(self.config, are_named=bool(self._targets))
         if self.is_new and not self._compare:
             order = self.plan.order
             self.plan = plans.record(self._log, self._plan_group, self.plan, is_contested=self._is_named)
@@ -69,7 +69,7 @@ class Session:
 
     def run(self, output: Output | None, rate: float | None, stop: Event, on_progress: Callable[[int], None]) -> bool:
         """Says whether the whole plan is done. `on_progress` is told how many of its offsets are."""
-        replay = Replay(self._config, self._formats, self.plan, group=self._group, output=output, rate=rate)
+        replay = Replay(self.config, self._formats, self.plan, group=self._group, output=output, rate=rate)
         if isinstance(output, Comparison):
             output.release = replay.pipeline.release
         done = 0
