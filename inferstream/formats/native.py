@@ -188,12 +188,20 @@ def _malformed(error: Exception, value: bytes, is_json: bool) -> Rejected:
     return Rejected("malformed_request", "; ".join([message, *hints[:1]]))
 
 
+def _check_extension(code: int, data: memoryview) -> None:
+    if code < 0:
+        raise ValueError(f"MessagePack's extension type {code} is reserved")
+
+
+_READ_META = msgspec.msgpack.Decoder(ext_hook=_check_extension).decode, DECODE[True]
+
+
 def _check_meta(meta: msgspec.Raw, is_json: bool) -> None:
     """`meta` is copied into the reply as bytes, so it must be something that the reply's readers can parse."""
     if len(meta) > MAX_META_BYTES:
         raise Rejected("too_large", f"`meta` has {len(meta)} bytes; the limit is {MAX_META_BYTES}")
     try:
-        level = [DECODE[is_json](meta)] if meta else []
+        level = [_READ_META[is_json](meta)] if meta else []
     except (*UNREADABLE, TypeError, ValueError, OverflowError) as error:
         raise Rejected("malformed_request", f"meta: {explain(error, 'field', None)}") from None
     if len(meta) > MAX_META_DEPTH:

@@ -257,6 +257,7 @@ BAD = [
     (json.dumps(double_request(id="\ud83d")).encode(), "malformed_request", "half of a surrogate pair"),
     (json.dumps(double_request()).encode("utf-16"), "malformed_request", "must be in UTF-8"),
     (double_request(b"a file"), "invalid_input", "bare bytes"),
+    (msgpack.packb(double_request(meta=None))[:-1] + b"\xd4\xa1b", "malformed_request", "reserved"),
     (b"", "malformed_request", "empty"),
     (None, "malformed_request", "null"),
     (b"\xff\xfe", "malformed_request", "JSON"),
