@@ -61,7 +61,14 @@ def test_lag_is_the_age_of_the_oldest_request_even_on_a_paused_partition(deploy,
         wait_for(lambda: measure(worker, "lag_records", partition=str(partition)) == count)
 
     send(0, 120, age=1000)  # more than the model's share of memory, so that none of the next can be taken in
-    waiting = measure(worker, "waiting")
+
+    def settled():
+        """The lag can show before the worker has read all that it has room for."""
+        before = measure(worker, "waiting")
+        time.sleep(2.5)
+        return before == measure(worker, "waiting") and before
+
+    waiting = wait_for(settled)
     assert 0 < waiting < 120
     send(1, 7, age=5000)
     assert measure(worker, "waiting") == waiting
