@@ -26,17 +26,20 @@ _CODECS: dict[str, dict[str | None, str]] = {
     "classification": {None: "classification:Classifier"},
     "embedding": {None: "embedding:Embedder"},
     "detection": {
-        None: "ensembles:DetectionEnsemble",
-        **dict.fromkeys(_YOLO, "yolo:YoloDetector"),
-        "efficient_nms": "detectors:EfficientNms",
-        "detr": "detectors:Detr",
+        None: "vision.ensembles:DetectionEnsemble",
+        **dict.fromkeys(_YOLO, "vision.yolo:YoloDetector"),
+        "efficient_nms": "vision.detectors:EfficientNms",
+        "detr": "vision.detectors:Detr",
     },
-    "keypoint": {None: "ensembles:KeypointEnsemble", **dict.fromkeys(_YOLO, "yolo:YoloPoser")},
-    "ocr": {None: "ensembles:OcrEnsemble", "ctc": "ctc:LineReader"},
-    "instance_segmentation": {None: "ensembles:InstanceEnsemble", **dict.fromkeys(_YOLO, "yolo:YoloSegmenter")},
-    "semantic_segmentation": {None: "ensembles:SemanticEnsemble", "logits": "semantic:PixelClassifier"},
-    "text_generation": {None: "generation:TextGenerator"},
-    "text_to_image": {None: "generation:ImageGenerator"},
+    "keypoint": {None: "vision.ensembles:KeypointEnsemble", **dict.fromkeys(_YOLO, "vision.yolo:YoloPoser")},
+    "ocr": {None: "vision.ensembles:OcrEnsemble", "ctc": "vision.ctc:LineReader"},
+    "instance_segmentation": {
+        None: "vision.ensembles:InstanceEnsemble",
+        **dict.fromkeys(_YOLO, "vision.yolo:YoloSegmenter"),
+    },
+    "semantic_segmentation": {None: "vision.ensembles:SemanticEnsemble", "logits": "vision.semantic:PixelClassifier"},
+    "text_generation": {None: "text.generation:TextGenerator"},
+    "text_to_image": {None: "text.generation:ImageGenerator"},
 }
 
 # The keys that only some tasks read.

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from inferstream.codecs.base import Batch, Misfit, Tensors, blame
-from inferstream.codecs.binding import Role
-from inferstream.codecs.feed import NOT_FINITE, FedCodec
-from inferstream.codecs.model_files import Labels
-from inferstream.codecs.scores import probabilities
+from inferstream.codecs.shared.binding import Role
+from inferstream.codecs.shared.feed import NOT_FINITE, FedCodec
+from inferstream.codecs.shared.model_files import Labels
+from inferstream.codecs.shared.scores import probabilities
 from inferstream.schemas.config import Limits
 from inferstream.schemas.inputs import ClassificationParams
 from inferstream.schemas.model_config import ModelConfig

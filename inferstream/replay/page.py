@@ -11,7 +11,7 @@ import msgspec
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
-from inferstream.codecs.picture import Picture, image_file
+from inferstream.codecs.pictures.decoding import Picture, image_file
 from inferstream.formats.plain import for_json
 from inferstream.replay.comparison import STRETCHES, Comparison
 from inferstream.replay.outputs import with_lists

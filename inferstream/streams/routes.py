@@ -7,10 +7,10 @@ from typing import Any
 from inferstream import plugins
 from inferstream.errors import SetupError
 from inferstream.formats.base import Format
-from inferstream.formats.mlserver import MlserverFormat
 from inferstream.formats.native import NativeFormat
-from inferstream.formats.seldon import SeldonFormat
-from inferstream.formats.source import SourceFormat
+from inferstream.formats.peers.mlserver import MlserverFormat
+from inferstream.formats.peers.seldon import SeldonFormat
+from inferstream.formats.sources.event_format import SourceFormat
 from inferstream.schemas.config import Config
 from inferstream.schemas.topic import Start
 from inferstream.streams.partition import Route

@@ -10,8 +10,8 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from inferstream.errors import SetupError
-from inferstream.formats.cortex import CortexFormat
 from inferstream.formats.native import NativeFormat
+from inferstream.formats.peers.cortex_http import CortexFormat
 from inferstream.schemas.encoding import ENCODE
 from inferstream.schemas.job import JOB_OVERHEAD, Job
 from inferstream.schemas.messages import ABSENT, Failure, Rejected, Request

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from inferstream.codecs.picture import Room
+from inferstream.codecs.pictures.decoding import Room
 from inferstream.errors import SetupError
 from inferstream.schemas.config import Limits
 from inferstream.schemas.signature import Bounds

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inferstream.errors import SetupError
-from inferstream.formats.source import SourceFormat
+from inferstream.formats.sources.event_format import SourceFormat
 from inferstream.schemas.signature import Signature, TensorSpec
 from tests.formats.kit import SOURCE, configure, make_source, record
 

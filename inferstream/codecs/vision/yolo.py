@@ -14,11 +14,11 @@ import cv2
 import numpy as np
 
 from inferstream.codecs.base import Misfit, Tensors
-from inferstream.codecs.binding import Role
-from inferstream.codecs.feed import finite
-from inferstream.codecs.masks import Grid, rle_of
-from inferstream.codecs.objects import Detector, Found, bounding_boxes, corners_of
-from inferstream.codecs.placement import Pair, Placement
+from inferstream.codecs.pictures.placement import Pair, Placement
+from inferstream.codecs.shared.binding import Role
+from inferstream.codecs.shared.feed import finite
+from inferstream.codecs.vision.head import Detector, Found, bounding_boxes, corners_of
+from inferstream.codecs.vision.masks import Grid, rle_of
 from inferstream.schemas.config import Limits
 from inferstream.schemas.inputs import ObjectParams
 from inferstream.schemas.model_config import ModelConfig

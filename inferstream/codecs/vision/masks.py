@@ -11,8 +11,8 @@ from math import floor
 import msgspec
 import numpy as np
 
-from inferstream.codecs.placement import Placement
-from inferstream.codecs.resizing import sample
+from inferstream.codecs.pictures.placement import Placement
+from inferstream.codecs.pictures.resizing import sample
 from inferstream.schemas.tensor import Array
 
 _STRIP_PIXELS = 2**18

@@ -9,9 +9,9 @@ import tokenizers
 from msgspec import Struct
 
 from inferstream.codecs.base import Allocate, Load, Misfit, Sample, Tensors
-from inferstream.codecs.binding import Role, bind_inputs
-from inferstream.codecs.feed import Feed, check_length
-from inferstream.codecs.model_files import ModelFiles
+from inferstream.codecs.shared.binding import Role, bind_inputs
+from inferstream.codecs.shared.feed import Feed, check_length
+from inferstream.codecs.shared.model_files import ModelFiles
 from inferstream.errors import SetupError
 from inferstream.schemas.config import Limits
 from inferstream.schemas.inputs import TextInput

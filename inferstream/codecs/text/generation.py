@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from PIL import Image
 
 from inferstream.codecs.base import Codec, Load, Misfit, Sample, Tensors
-from inferstream.codecs.binding import Role, bind, bind_inputs, check_roles
-from inferstream.codecs.feed import check_length, finite
+from inferstream.codecs.shared.binding import Role, bind, bind_inputs, check_roles
+from inferstream.codecs.shared.feed import check_length, finite
 from inferstream.schemas.config import Limits
 from inferstream.schemas.inputs import GenerationInput, GenerationParams, PaintingInput, PaintingParams
 from inferstream.schemas.job import Job

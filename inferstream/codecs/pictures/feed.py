@@ -9,12 +9,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from inferstream.codecs.base import Allocate, Load, Misfit, Sample, Tensors
-from inferstream.codecs.binding import Role, bind_inputs
-from inferstream.codecs.feed import Feed, check_length
-from inferstream.codecs.picture import Picture, decoding_room, image_file
-from inferstream.codecs.placement import Pair, Placement
-from inferstream.codecs.preprocessor import image_config
-from inferstream.codecs.resizing import resize
+from inferstream.codecs.pictures.decoding import Picture, decoding_room, image_file
+from inferstream.codecs.pictures.placement import Pair, Placement
+from inferstream.codecs.pictures.preprocessor import image_config
+from inferstream.codecs.pictures.resizing import resize
+from inferstream.codecs.shared.binding import Role, bind_inputs
+from inferstream.codecs.shared.feed import Feed, check_length
 from inferstream.schemas.config import Limits
 from inferstream.schemas.inputs import ImageInput, ImageOrTextInput
 from inferstream.schemas.messages import Rejected

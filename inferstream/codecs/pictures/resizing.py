@@ -14,8 +14,8 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from inferstream.codecs.picture import Picture, Room, turn
-from inferstream.codecs.placement import Pair, Placement, place
+from inferstream.codecs.pictures.decoding import Picture, Room, turn
+from inferstream.codecs.pictures.placement import Pair, Placement, place
 from inferstream.schemas.model_config import ImageConfig
 from inferstream.schemas.tensor import Array
 

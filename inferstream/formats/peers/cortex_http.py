@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from inferstream.errors import SetupError
-from inferstream.formats.open_inference import outputs_of
+from inferstream.formats.peers.open_inference import outputs_of
 from inferstream.schemas.config import Config
 from inferstream.schemas.encoding import ENCODE, UNREADABLE
 from inferstream.schemas.job import Job

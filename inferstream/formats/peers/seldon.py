@@ -15,7 +15,7 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 
 from inferstream.formats.base import Format, Reply, blank_job, value_of
 from inferstream.formats.headers import ERROR_HEADER
-from inferstream.formats.open_inference import MAX_TENSORS, fill, outputs_of, read_json, write_json
+from inferstream.formats.peers.open_inference import MAX_TENSORS, fill, outputs_of, read_json, write_json
 from inferstream.schemas.config import Config
 from inferstream.schemas.job import Headers, Job, Record
 from inferstream.schemas.messages import Rejected

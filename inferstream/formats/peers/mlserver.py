@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from inferstream.formats.base import Reply, blank_job, value_of
 from inferstream.formats.native import NativeFormat
-from inferstream.formats.open_inference import read_json, write_json
+from inferstream.formats.peers.open_inference import read_json, write_json
 from inferstream.schemas.config import Config
 from inferstream.schemas.job import Headers, Job, Record
 from inferstream.schemas.messages import Rejected

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from inferstream.codecs.base import Tensors
-from inferstream.codecs.binding import Role
-from inferstream.codecs.feed import finite
-from inferstream.codecs.model_files import Labels
-from inferstream.codecs.objects import Head
-from inferstream.codecs.scores import probabilities
+from inferstream.codecs.shared.binding import Role
+from inferstream.codecs.shared.feed import finite
+from inferstream.codecs.shared.model_files import Labels
+from inferstream.codecs.shared.scores import probabilities
+from inferstream.codecs.vision.head import Head
 from inferstream.errors import SetupError
 from inferstream.schemas.config import Limits
 from inferstream.schemas.inputs import LineParams

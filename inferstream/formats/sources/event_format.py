@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from inferstream.errors import SetupError
 from inferstream.formats.base import Reply, blank_job, value_of
 from inferstream.formats.dead_letter import FORMAT_HEADER
-from inferstream.formats.events import Fields, misfit, number_reader, tensor_for_json
 from inferstream.formats.headers import OWN_HEADERS, origin_of, read_headers
 from inferstream.formats.native import NativeFormat
+from inferstream.formats.sources.event_fields import Fields, misfit, number_reader, tensor_for_json
 from inferstream.schemas.config import Config
 from inferstream.schemas.encoding import ENCODE, UNREADABLE, decoders
 from inferstream.schemas.inputs import GenerationInput, ImageInput, ImageOrTextInput, PaintingInput, TextInput

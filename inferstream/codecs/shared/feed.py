@@ -8,9 +8,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from inferstream.codecs.base import Allocate, Codec, Load, Misfit, Sample, Tensors
-from inferstream.codecs.binding import Role, bind, check_roles
-from inferstream.codecs.model_files import Labels
-from inferstream.codecs.preprocessor import image_config
+from inferstream.codecs.pictures.preprocessor import image_config
+from inferstream.codecs.shared.binding import Role, bind, check_roles
+from inferstream.codecs.shared.model_files import Labels
 from inferstream.errors import SetupError
 from inferstream.schemas.config import Limits
 from inferstream.schemas.messages import Rejected
@@ -73,7 +73,7 @@ class FedCodec(Codec):
         if config.tokenizer and config.image:
             raise SetupError("tokenizer: a model takes text or images; remove it or `image`")
         if config.tokenizer:
-            from inferstream.codecs.text_feed import TOKEN_ROLES, TextSettings
+            from inferstream.codecs.text.feed import TOKEN_ROLES, TextSettings
 
             TextSettings(config)
             check_roles(config, [*TOKEN_ROLES, *cls.roles])
@@ -102,10 +102,10 @@ class FedCodec(Codec):
 
     def _make_feed(self, config: ModelConfig, model: Signature, limits: Limits) -> Feed:
         if config.tokenizer:
-            from inferstream.codecs.text_feed import TokenFeed
+            from inferstream.codecs.text.feed import TokenFeed
 
             return TokenFeed(config, model, limits)
-        from inferstream.codecs.image_feed import FileFeed, PixelFeed
+        from inferstream.codecs.pictures.feed import FileFeed, PixelFeed
 
         if any(spec.datatype == "BYTES" and not spec.optional for spec in model.inputs):
             return FileFeed(config, model, limits, takes_text=self.takes_text)

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from inferstream.codecs.base import Misfit, Tensors
-from inferstream.codecs.binding import Role
-from inferstream.codecs.feed import FedCodec, finite
-from inferstream.codecs.model_files import Labels
+from inferstream.codecs.shared.binding import Role
+from inferstream.codecs.shared.feed import FedCodec, finite
+from inferstream.codecs.shared.model_files import Labels
 from inferstream.schemas.config import Limits
 from inferstream.schemas.inputs import LineParams, ObjectParams, StuffParams
 from inferstream.schemas.model_config import ModelConfig

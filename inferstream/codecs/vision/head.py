@@ -8,10 +8,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from inferstream.codecs.base import Load, Misfit, Sample, Tensors
-from inferstream.codecs.feed import NOT_FINITE, FedCodec, finite
-from inferstream.codecs.image_feed import PixelFeed
-from inferstream.codecs.model_files import Labels
-from inferstream.codecs.placement import Placement
+from inferstream.codecs.pictures.feed import PixelFeed
+from inferstream.codecs.pictures.placement import Placement
+from inferstream.codecs.shared.feed import NOT_FINITE, FedCodec, finite
+from inferstream.codecs.shared.model_files import Labels
 from inferstream.errors import SetupError
 from inferstream.schemas.config import Limits
 from inferstream.schemas.inputs import ObjectParams

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from inferstream.codecs.model_files import ModelFiles
+from inferstream.codecs.shared.model_files import ModelFiles
 from inferstream.errors import SetupError
 from inferstream.schemas.model_config import ImageConfig, ModelConfig
 

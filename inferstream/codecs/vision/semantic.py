@@ -7,11 +7,11 @@ import cv2
 import numpy as np
 
 from inferstream.codecs.base import Misfit, Tensors
-from inferstream.codecs.binding import Role
-from inferstream.codecs.feed import finite
-from inferstream.codecs.masks import Enlarge, Grid, runs_of, write_rle
-from inferstream.codecs.objects import Head
-from inferstream.codecs.placement import Placement
+from inferstream.codecs.pictures.placement import Placement
+from inferstream.codecs.shared.binding import Role
+from inferstream.codecs.shared.feed import finite
+from inferstream.codecs.vision.head import Head
+from inferstream.codecs.vision.masks import Enlarge, Grid, runs_of, write_rle
 from inferstream.schemas.config import Limits
 from inferstream.schemas.inputs import StuffParams
 from inferstream.schemas.model_config import ModelConfig

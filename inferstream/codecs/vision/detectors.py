@@ -3,10 +3,10 @@
 import numpy as np
 
 from inferstream.codecs.base import Misfit, Tensors
-from inferstream.codecs.binding import Role
-from inferstream.codecs.objects import Detector, Found, corners_of
-from inferstream.codecs.placement import Placement
-from inferstream.codecs.scores import probabilities
+from inferstream.codecs.pictures.placement import Placement
+from inferstream.codecs.shared.binding import Role
+from inferstream.codecs.shared.scores import probabilities
+from inferstream.codecs.vision.head import Detector, Found, corners_of
 from inferstream.schemas.config import Limits
 from inferstream.schemas.inputs import ObjectParams
 from inferstream.schemas.model_config import ModelConfig

@@ -1,0 +1,1 @@
+"""What the tasks have in common: a model's tensors, files, labels and scores."""

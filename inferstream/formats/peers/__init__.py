@@ -1,0 +1,1 @@
+"""The wire formats of other inference servers, whose callers we can answer unchanged."""

@@ -1,0 +1,1 @@
+"""Topics of users' own events, which know nothing of models."""
