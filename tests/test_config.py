@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from inferstream.config import load_config
-from inferstream.config_reference import MARK, updated
 from inferstream.errors import SetupError
+from inferstream.reference.config_keys import MARK, updated
 from inferstream.streams.clients import client_options, consumer_options
 from tests.harness import load_model, wait_for
 

@@ -2,12 +2,16 @@
 
 import importlib
 import pkgutil
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 from inferstream.errors import SetupError
+
+T = TypeVar("T")
 
 config_option = click.option(
     "--config",
@@ -17,6 +21,19 @@ config_option = click.option(
     show_default=True,
     help="The configuration file.",
 )
+
+
+def parsed_by(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """Shows the message of a ValueError. By itself, click only repeats the value."""
+
+    @wraps(parse)
+    def convert(text: str) -> T:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return convert
 
 
 class Commands(click.Group):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from inferstream.cli._types import parsed_by
+from inferstream.cli import parsed_by
 
 if TYPE_CHECKING:
     from inferstream.engines import Built

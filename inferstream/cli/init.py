@@ -30,8 +30,8 @@ def command(path: Path, triton: str | None, kafka: str | None, force: bool) -> N
         raise SetupError(f"{path} exists; name another file with --config, or replace it with --force")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
+    from inferstream.catalog.starter import draft
     from inferstream.config import load_config
-    from inferstream.starter import draft
 
     given = {"INFERSTREAM_TRITON__URL": triton, "INFERSTREAM_KAFKA__BOOTSTRAP_SERVERS": kafka}
     config = load_config(os.devnull, {**os.environ, **{name: value for name, value in given.items() if value}})

@@ -15,8 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from inferstream.cli import config_option
-from inferstream.cli._types import parsed_by
+from inferstream.cli import config_option, parsed_by
 from inferstream.errors import SetupError
 from inferstream.schemas.units import Duration
 

@@ -7,8 +7,7 @@ from typing import IO, Any
 
 import click
 
-from inferstream.cli import config_option
-from inferstream.cli._types import parsed_by
+from inferstream.cli import config_option, parsed_by
 from inferstream.errors import SetupError
 from inferstream.schemas.units import Duration
 from inferstream.store import Damaged, Missing, Store, digest_of

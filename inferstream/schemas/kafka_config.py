@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 from msgspec.structs import force_setattr
 
-from inferstream.credentials import Tokens, tls_context, tokens_of
+from inferstream.oauth import Tokens, tokens_of
 from inferstream.schemas.raw_options import IN_KAFKA_PYTHON, vet
 from inferstream.schemas.tls_config import TlsConfig
 from inferstream.schemas.units import Duration, Location, Secret
@@ -24,7 +24,7 @@ class KafkaTls(TlsConfig, frozen=True, kw_only=True):
     """Whether a broker's certificate must bear its name. If not, any holder of one from `ca` can pose as a broker."""
 
     def context(self) -> SSLContext:
-        context = tls_context("kafka.tls", self.ca, self.certificate, self.key, self.key_password)
+        context = self._load("kafka.tls", self.key_password)
         context.check_hostname = self.verify_hostname
         return context
 

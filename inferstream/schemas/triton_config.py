@@ -6,7 +6,6 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
-from inferstream.credentials import tls_context
 from inferstream.schemas.names import quote
 from inferstream.schemas.tls_config import TlsConfig
 from inferstream.schemas.units import Secret
@@ -21,7 +20,7 @@ class TritonTls(TlsConfig, frozen=True, kw_only=True):
     """The name that its certificate bears, if not the host in `url`."""
 
     def context(self) -> SSLContext:
-        return tls_context("triton.tls", self.ca, self.certificate, self.key)
+        return self._load("triton.tls")
 
 
 class TritonConfig(Struct, frozen=True, kw_only=True):

@@ -14,9 +14,9 @@ from kafka import KafkaAdminClient
 from kafka.errors import KafkaError as KafkaPythonError
 
 from inferstream.config import parse
-from inferstream.credentials import Tokens
 from inferstream.errors import SetupError
 from inferstream.local.process import HOST
+from inferstream.oauth import Tokens
 from inferstream.reach import why_kafka_fails
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.streams.clients import client_options, result_of

@@ -1,12 +1,10 @@
-"""Certificates and tokens, as both Kafka libraries and gRPC need them. It imports none of the three."""
+"""Tokens for logging in to Kafka, from the user's provider, as each of the two Kafka libraries asks for them."""
 
 import logging
 import re
-import ssl
 import threading
 import time
 from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
 from inferstream import plugins
@@ -16,32 +14,6 @@ log = logging.getLogger(__name__)
 
 _UNSTATED_SECONDS = 60
 """How long a token is taken to last if its provider does not say."""
-
-
-def tls_context(
-    table: str, ca: Path | None, certificate: Path | None, key: Path | None, password: str | None = None
-) -> ssl.SSLContext:
-    """Raises `SetupError`, with the key of `table` that is at fault, for files that no client could use."""
-    for name, path in {"ca": ca, "certificate": certificate, "key": key}.items():
-        try:
-            if path:
-                path.open("rb").close()
-        except OSError as error:
-            raise SetupError(f"{table}.{name}: cannot read {path}: {error.strerror}") from None
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    try:
-        context.load_verify_locations(ca) if ca else context.load_default_certs()
-    except ssl.SSLError:
-        raise SetupError(f"{table}.ca: {ca} holds no certificate; it must be in PEM format") from None
-    try:
-        if certificate:
-            context.load_cert_chain(certificate, key, password or "")  # With None, OpenSSL would prompt for one.
-    except ssl.SSLError:
-        raise SetupError(
-            f"{table}: cannot use {certificate} with {key or 'the key in it'}; both must be in PEM format and belong "
-            f"together, and the key must be {'encrypted with `key_password`' if password else 'unencrypted'}"
-        ) from None
-    return context
 
 
 class Token(NamedTuple):

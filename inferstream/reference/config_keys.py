@@ -1,4 +1,4 @@
-"""Brings the tables of keys in the manual up to date: `python -m inferstream.config_reference docs/configuration.md`.
+"""Brings the tables of keys in the manual up to date; `MARK` has the command.
 
 They are made from the schema, and from the text under each of its keys. What stands above the mark is kept.
 """
@@ -20,7 +20,7 @@ from msgspec.structs import FieldInfo, fields
 from inferstream.schemas.config import Config
 from inferstream.schemas.units import Duration, Location, Secret, Size
 
-MARK = "<!-- Generated from the schema: python -m inferstream.config_reference docs/configuration.md -->"
+MARK = "<!-- Generated from the schema: python -m inferstream.reference.config_keys docs/configuration.md -->"
 
 _WORDS: dict[Any, str] = {
     str: "text",

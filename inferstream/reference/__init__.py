@@ -1,0 +1,1 @@
+"""What the manual derives from the types: the tables of configuration keys, and the JSON Schemas."""
