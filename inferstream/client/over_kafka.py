@@ -19,9 +19,8 @@ from inferstream.client.transport import Call, Headers, Transport, WouldBlock
 from inferstream.errors import SetupError
 from inferstream.reach import why_kafka_fails
 from inferstream.schemas.config import Config
-from inferstream.schemas.units import GiB, KiB
+from inferstream.schemas.units import KAFKA_MESSAGE_LIMIT, GiB, KiB
 
-_BROKER_DEFAULT_LIMIT = 1_048_588
 _FRAMING = 200
 """More than what Kafka, and our own headers, add to a request."""
 _CONNECTING = {"bootstrap_timeout_ms": 10_000, "reconnect_backoff_max_ms": 1000}
@@ -188,7 +187,7 @@ def _describe(options: dict[str, Any], names: list[str]) -> dict[str, _Topic | s
     for topic in described:
         name, error = topic["name"], for_code(topic["error_code"])
         if name in found:
-            limit = configs.get(name, {}).get("max.message.bytes", {}).get("value", _BROKER_DEFAULT_LIMIT)
+            limit = configs.get(name, {}).get("max.message.bytes", {}).get("value", KAFKA_MESSAGE_LIMIT)
             topics[name] = _Topic(len(topic["partitions"]), int(limit))
         elif error is UnknownTopicOrPartitionError:
             topics[name] = f"the topic {name} does not exist; create it, or check the name against the worker's"

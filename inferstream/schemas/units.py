@@ -3,6 +3,8 @@
 import re
 
 KiB, MiB, GiB = 2**10, 2**20, 2**30
+KAFKA_MESSAGE_LIMIT = 1_048_588
+"""The bytes that a broker takes in one batch by default. It is assumed where a topic's own limit may not be read."""
 
 _BYTES = {"B": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "KiB": KiB, "MiB": MiB, "GiB": GiB}
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
