@@ -19,8 +19,8 @@ from inferstream.errors import SetupError
 
 if TYPE_CHECKING:
     from inferstream.replay.comparison import Summary
-    from inferstream.replay.outputs import Output
     from inferstream.replay.session import Session
+    from inferstream.streams.output import Output
 
 _BELOW_THRESHOLD, _INTERRUPTED = 3, 130
 _LINE_SECONDS = 5

@@ -14,13 +14,14 @@ from inferstream.codecs.compare import Difference, Measure, measure_for
 from inferstream.errors import SetupError
 from inferstream.formats.base import source_of
 from inferstream.replay.order import Target
-from inferstream.replay.outputs import Output, failure_of, is_tombstone
+from inferstream.replay.outputs import failure_of, is_tombstone
 from inferstream.replay.plan import Plan
 from inferstream.schemas.config import Config
 from inferstream.schemas.job import Job
 from inferstream.schemas.messages import Failure, Source
 from inferstream.schemas.report import Tally
 from inferstream.streams.delivery import Offsets
+from inferstream.streams.output import Output
 
 SIDES = ("baseline", "candidate")
 WORST_CASES = 12

@@ -3,7 +3,6 @@
 import fcntl
 import os
 import sys
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from mmap import ACCESS_READ, mmap
@@ -11,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from confluent_kafka import TopicPartition
 from msgspec import UNSET, Raw, Struct
 from msgspec.structs import replace
 
@@ -24,33 +22,10 @@ from inferstream.schemas.job import Job
 from inferstream.schemas.messages import Failure, Source
 from inferstream.schemas.outputs import Embedding
 from inferstream.schemas.tensor import Tensor, json_bytes
-from inferstream.streams.delivery import Offsets
+from inferstream.streams.output import Output
 from inferstream.telemetry import metrics
 
-COMMIT_SECONDS = 0.2
-"""Commits are how a replay sees its progress and its end, so they come sooner than a worker's."""
 _NATIVE: dict[str, Any] = {"FP32": "f", "FP64": "d", "INT32": "i", "INT64": "q"}
-
-
-class Output(ABC):
-    """Stands in for both the `Outbox` and the delivery of a `Writer`, whose thread alone calls it."""
-
-    commit_seconds = COMMIT_SECONDS
-
-    @abstractmethod
-    def answer(self, jobs: list[Job]) -> None: ...
-
-    def commit(self, offsets: list[TopicPartition], group: Offsets, *, wait: bool) -> None:
-        if offsets:
-            group.commit(offsets, wait=wait)
-
-    def is_too_large(self, job: Job) -> bool:
-        return False
-
-    def _nothing(self, *_: Any) -> None:  # noqa: B027
-        pass
-
-    answer_in_part = hurry = flush = reset = close = _nothing
 
 
 def failure_of(job: Job) -> Failure | None:

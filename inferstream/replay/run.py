@@ -1,9 +1,9 @@
 """The worker, bounded to a plan."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from functools import partial
 
 from confluent_kafka import KafkaException, Message
 from msgspec.structs import replace
@@ -11,19 +11,16 @@ from msgspec.structs import replace
 from inferstream.errors import SetupError
 from inferstream.pipeline import Pipeline
 from inferstream.replay.order import Target
-from inferstream.replay.outputs import COMMIT_SECONDS, Output
 from inferstream.replay.plan import Offsets, Plan
 from inferstream.replay.routes import Replayed
 from inferstream.schemas.config import Config
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.schemas.source_config import FormatsConfig
 from inferstream.schemas.units import Duration
-from inferstream.streams.delivery import AtLeastOnce
 from inferstream.streams.fetcher import Fetcher
 from inferstream.streams.log import Log
-from inferstream.streams.outbox import Outbox
+from inferstream.streams.output import Output
 from inferstream.streams.partition import Route
-from inferstream.streams.topics import Topics
 from inferstream.streams.worker import Worker
 
 Formats = dict[str, list[Replayed]]
@@ -74,9 +71,11 @@ class Replay(Worker):
         for topic in {topic for (topic, _), offsets in plan.ranges.items() if offsets}:
             ranges = {number: offsets for (name, number), offsets in plan.ranges.items() if name == topic}
             routes[topic] = _route(formats[topic], ranges)
-        super().__init__(replace(config, kafka=replace(config.kafka, group=group)), routes)
-        self._plan, self._output, self._rate = plan, output, rate
-        self._formats = [format for group in formats.values() for format in group]
+        every = [format for group in formats.values() for format in group]
+        make_fetcher = partial(_PacedFetcher, rate=rate, formats=every) if rate else Fetcher
+        config = replace(config, kafka=replace(config.kafka, group=group))
+        super().__init__(config, routes, make_fetcher=make_fetcher, output=output)
+        self._plan = plan
 
     def follow(self, kafka: Log) -> Iterator[int]:
         """Yields, often, how many offsets all processes have done. It ends with the plan, or when this worker does."""
@@ -94,28 +93,6 @@ class Replay(Worker):
                 return
             time.sleep(_LOOK_SECONDS)
 
-    def _neighbours(self) -> dict[str, set[str]]:
-        """No caller waits, so a model that is down is waited for, whichever others it holds up."""
-        return {}
-
-    def _open_input(self) -> Fetcher:
-        if self._rate is None:
-            return super()._open_input()
-        return _PacedFetcher(
-            self.config.kafka,
-            self.pipeline.budget.prefetch,
-            self._rate,
-            lambda: sum(f.jobs_made for f in self._formats),
-        )
-
-    def _open_output(self, topics: Topics, written: set[str]) -> tuple[AtLeastOnce, Outbox]:
-        if self._output:
-            both: Any = self._output
-            return both, both
-        delivery, outbox = super()._open_output(topics, written)
-        delivery.commit_seconds = min(delivery.commit_seconds, COMMIT_SECONDS)
-        return delivery, outbox
-
 
 def _route(formats: list[Replayed], ranges: dict[int, range]) -> Route:
     ends = {number: offsets.stop for number, offsets in ranges.items()}
@@ -125,13 +102,13 @@ def _route(formats: list[Replayed], ranges: dict[int, range]) -> Route:
 class _PacedFetcher(Fetcher):
     """Counts jobs rather than records, so that those which a filter skips cost no time."""
 
-    def __init__(self, kafka: KafkaConfig, prefetch_bytes: int, rate: float, jobs_made: Callable[[], int]) -> None:
+    def __init__(self, kafka: KafkaConfig, prefetch_bytes: int, rate: float, formats: list[Replayed]) -> None:
         super().__init__(kafka, prefetch_bytes)
-        self._rate, self._jobs_made = rate, jobs_made
+        self._rate, self._formats = rate, formats
         self._counted, self._due_at = 0, 0.0
 
     def read(self, timeout: float) -> list[Message]:
-        made, now = self._jobs_made(), time.monotonic()
+        made, now = sum(format.jobs_made for format in self._formats), time.monotonic()
         # Time that went unused is not saved up for a burst.
         self._due_at = max(self._due_at, now - _SLICE_SECONDS) + (made - self._counted) / self._rate
         self._counted = made

@@ -10,7 +10,7 @@ from inferstream.errors import SetupError
 from inferstream.replay import plan as plans
 from inferstream.replay.comparison import Comparison, targets_of
 from inferstream.replay.order import Order, Target
-from inferstream.replay.outputs import JsonLines, Output
+from inferstream.replay.outputs import JsonLines
 from inferstream.replay.routes import formats_of
 from inferstream.replay.run import Replay, check_models, config_for, positions
 from inferstream.schemas.config import Config
@@ -18,6 +18,7 @@ from inferstream.schemas.report import Tally
 from inferstream.schemas.times import parse_span
 from inferstream.schemas.topic import TOPIC_NAME
 from inferstream.streams.log import Log
+from inferstream.streams.output import Output
 from inferstream.telemetry import metrics
 
 

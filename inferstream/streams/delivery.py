@@ -108,9 +108,11 @@ class ExactlyOnce(AtLeastOnce):
 
     commit_seconds = 0.1
 
-    def __init__(self, kafka: KafkaConfig, unsent_bytes: int) -> None:
-        # Workers are fenced by their place in the group, so the id need not outlive the process.
-        self._id = f"{kafka.group}-{uuid.uuid4()}"
+    def __init__(self, kafka: KafkaConfig, unsent_bytes: int, transactional_id: str | None = None) -> None:
+        # Workers are fenced by their place in the group, so their ids need not outlive the process.
+        self._id = transactional_id or f"{kafka.group}-{uuid.uuid4()}"
+        ids = f"id {transactional_id}" if transactional_id else f"ids that begin with {kafka.group}-"
+        self._grant = f"the transactional {ids}"
         self._is_open = False
         super().__init__(kafka, unsent_bytes)
         self._initialise()
@@ -148,8 +150,7 @@ class ExactlyOnce(AtLeastOnce):
         try:
             self._attempt(lambda: self._producer.init_transactions(2))
         except Rewind as error:
-            remedy = f"it needs Write on the transactional ids that begin with {self._kafka.group}-"
-            raise SetupError(f"cannot start transactions ({error}); {remedy}") from error
+            raise SetupError(f"cannot start transactions ({error}); it needs Write on {self._grant}") from error
 
     def _attempt(self, step: Callable[[], None]) -> None:
         while True:

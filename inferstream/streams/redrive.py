@@ -18,7 +18,6 @@ from inferstream.errors import SetupError
 from inferstream.formats.dead_letter import FORMAT_HEADER
 from inferstream.formats.headers import ORIGIN_HEADER, OWN_HEADERS, headers_size, read_headers
 from inferstream.schemas.job import Headers
-from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.schemas.units import KiB, MiB
 from inferstream.streams.dead_letters import DeadLetters, Filter, Letter, marks_topic, state_of
 from inferstream.streams.delivery import ExactlyOnce, Rewind
@@ -47,15 +46,6 @@ class _Parcel(NamedTuple):
         return _FRAMING + len(self.request) + len(self.request.key() or b"") + sum(sizes)
 
 
-class _Transactions(ExactlyOnce):
-    def __init__(self, kafka: KafkaConfig, name: str) -> None:
-        self._name = name
-        super().__init__(kafka, 1024 * MiB)
-
-    def _options(self) -> dict[str, Any]:
-        return super()._options() | {"transactional.id": self._name}
-
-
 class Redrive:
     def __init__(self, letters: DeadLetters, filter: Filter, *, again: bool) -> None:
         self._letters, self._filter, self._again = letters, filter, again
@@ -74,7 +64,7 @@ class Redrive:
         with self._log.lock(f"{kafka.group}.redrive", self._letters.topics[0]):
             for topic in self._letters.topics:
                 self._create_marks(marks_topic(topic))
-                with closing(_Transactions(kafka, marks_topic(topic))) as transactions:
+                with closing(ExactlyOnce(kafka, 1024 * MiB, marks_topic(topic))) as transactions:
                     transactions.limit_batches(batch_bytes)  # This starts the producer, which fences any other.
                     for parcels in _chunks(self._parcels(topic), lambda parcel: parcel.size + KiB):
                         self._send(parcels, marks_topic(topic), transactions)

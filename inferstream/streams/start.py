@@ -2,16 +2,15 @@
 
 import time
 from functools import cached_property
-from typing import Any
 
-from confluent_kafka import OFFSET_BEGINNING, IsolationLevel, TopicPartition
-from confluent_kafka.admin import AdminClient, OffsetSpec
+from confluent_kafka import OFFSET_BEGINNING
 
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.schemas.topic import Start, read_start
-from inferstream.streams.clients import client_options
+from inferstream.streams.admin import EARLIEST, LATEST, Admin
+from inferstream.streams.partition import PartitionKey
 
-_SPECS: Any = OffsetSpec  # Its methods have no types.
+_REQUEST_SECONDS = 3
 
 
 class Starts:
@@ -20,25 +19,22 @@ class Starts:
 
     def offset(self, topic: str, start: Start, partition: int) -> int:
         """Raises `KafkaException` if the broker does not say."""
-        moment, place = read_start(start, self._began), TopicPartition(topic, partition)
+        moment, key = read_start(start, self._began), (topic, partition)
         if moment == "earliest":
             return int(OFFSET_BEGINNING)
-        self._admin.list_topics(topic, timeout=3)  # The client would not look for a partition that is new to it.
+        # The client would not look for a partition that is new to it.
+        self._admin.client.list_topics(topic, timeout=_REQUEST_SECONDS)
         # The end is asked for first, so that a record which arrives between the questions lies after it.
-        end = self._ask(place, _SPECS.latest())
-        since = round(self._began * 1000) if moment == "latest" else moment
-        first_since = self._ask(place, _SPECS.for_timestamp(since))
+        end = self._ask(key, LATEST)
+        first_since = self._ask(key, moment if isinstance(moment, int) else round(self._began * 1000))
         # A partition that was added while the worker ran is noticed late, and all that it holds is new.
-        if moment == "latest" and first_since != self._ask(place, _SPECS.earliest()):
+        if moment == "latest" and first_since != self._ask(key, EARLIEST):
             return end
         return end if first_since < 0 else first_since
 
-    def _ask(self, place: TopicPartition, spec: OffsetSpec) -> int:
-        asked = self._admin.list_offsets(
-            {place: spec}, isolation_level=IsolationLevel.READ_COMMITTED, request_timeout=3
-        )
-        return int(asked[place].result().offset)
+    def _ask(self, key: PartitionKey, at: int) -> int:
+        return int(self._admin.result(self._admin.ask_offsets([key], at, _REQUEST_SECONDS)[key]).offset)
 
     @cached_property
-    def _admin(self) -> AdminClient:
-        return AdminClient(client_options(self._kafka, {}))
+    def _admin(self) -> Admin:
+        return Admin(self._kafka)

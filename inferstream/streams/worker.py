@@ -10,14 +10,17 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from inferstream.errors import SetupError
 from inferstream.pipeline import Pipeline
 from inferstream.schemas.config import Config
+from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.streams.admin import Admin
 from inferstream.streams.delivery import AtLeastOnce, ExactlyOnce
 from inferstream.streams.fetcher import Fetcher
 from inferstream.streams.outbox import Outbox
+from inferstream.streams.output import Output
 from inferstream.streams.partition import Route
 from inferstream.streams.reader import Reader
 from inferstream.streams.routes import routes_of
@@ -27,12 +30,22 @@ from inferstream.streams.writer import Writer
 log = logging.getLogger(__name__)
 
 _LAST_COMMIT_SECONDS = 15
+_BOUNDED_COMMIT_SECONDS = 0.2
+"""Commits are how a bounded run sees its progress and its end, so they come sooner."""
 
 
 class Worker:
     """Runs on threads of its own from `start` until `stop`, or until a fault that waiting cannot cure."""
 
-    def __init__(self, config: Config, routes: Mapping[str, Route] | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        routes: Mapping[str, Route] | None = None,
+        *,
+        make_fetcher: Callable[[KafkaConfig, int], Fetcher] = Fetcher,
+        output: Output | None = None,
+    ) -> None:
+        """A replay brings `routes` that end, and may bring a paced fetcher and an `output` in place of topics."""
         if not config.models:
             raise SetupError("no model is configured; add a [models.NAME] table, which may be empty")
         self.config = config
@@ -42,6 +55,8 @@ class Worker:
         self.pipeline = Pipeline(config, self._crash)
         self.writer: Writer | None = None
         """None until Kafka has been reached."""
+        self._make_fetcher, self._output = make_fetcher, output
+        self._is_bounded = any(route.end is not None for route in self.routes.values())
         self._reader: Reader | None = None
         self._is_stopping = False
         self._starting = threading.Lock()
@@ -68,7 +83,8 @@ class Worker:
 
     def _run(self) -> None:
         kafka = self.config.kafka
-        self.pipeline.start(self._neighbours())
+        # No caller waits for a bounded run, so a model that is down is waited for, whichever others it holds up.
+        self.pipeline.start({} if self._is_bounded else self._neighbours())
         formats = [format for route in self.routes.values() for format in route.formats]
         signatures = {
             n: r.codec.model for n, lane in self.pipeline.lanes.items() for r in lane.replicas if not r.problem
@@ -79,10 +95,12 @@ class Worker:
         written = {topic for format in formats for topic in format.topics}
         topics.prepare(self.routes.keys(), written, self.config.topics)
         delivery, outbox = self._open_output(topics, written)
+        if self._is_bounded:
+            delivery.commit_seconds = min(delivery.commit_seconds, _BOUNDED_COMMIT_SECONDS)
         with self._starting:
             if self._is_stopping:
                 return
-            self._reader = reader = Reader(self._open_input(), self.pipeline)
+            self._reader = reader = Reader(self._make_fetcher(kafka, self.pipeline.budget.prefetch), self.pipeline)
             self.writer = Writer(
                 kafka, self.routes, pipeline=self.pipeline, reader=reader, delivery=delivery, outbox=outbox
             )
@@ -93,10 +111,10 @@ class Worker:
         with suppress(InvalidStateError):
             self.ended.set_result(None)
 
-    def _open_input(self) -> Fetcher:
-        return Fetcher(self.config.kafka, self.pipeline.budget.prefetch)
-
     def _open_output(self, topics: Topics, written: set[str]) -> tuple[AtLeastOnce, Outbox]:
+        if self._output:
+            both: Any = self._output
+            return both, both
         kind = ExactlyOnce if self.config.kafka.delivery == "exactly_once" else AtLeastOnce
         delivery = kind(self.config.kafka, self.pipeline.budget.unsent)
         return delivery, Outbox(delivery, topics, written)

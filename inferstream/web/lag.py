@@ -6,18 +6,16 @@ from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
 
-from confluent_kafka import OFFSET_BEGINNING, IsolationLevel, KafkaException, TopicPartition
-from confluent_kafka.admin import OffsetSpec
+from confluent_kafka import OFFSET_BEGINNING, KafkaException
 
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.schemas.report import Lag
-from inferstream.streams.admin import Admin
+from inferstream.streams.admin import EARLIEST, LATEST, Admin
 from inferstream.streams.partition import Partition, PartitionKey
 
 log = logging.getLogger(__name__)
 
 _REQUEST_SECONDS = 3
-_START, _END = OffsetSpec.earliest(), OffsetSpec.latest()
 
 
 class LagMeter:
@@ -38,7 +36,7 @@ class LagMeter:
 
     def refresh(self, partitions: Collection[Partition]) -> None:
         asked_at = time.time()
-        ends = self._offsets([partition.key for partition in partitions], _END)
+        ends = self._offsets([partition.key for partition in partitions], LATEST)
         try:
             if not ends:
                 self._admin.result(self._admin.client.describe_cluster(request_timeout=_REQUEST_SECONDS))
@@ -48,7 +46,7 @@ class LagMeter:
         if self.problem:
             log.info("Kafka is in reach again")
         self.problem = None
-        self._starts = self._offsets([p.key for p in partitions if p.position == OFFSET_BEGINNING], _START)
+        self._starts = self._offsets([p.key for p in partitions if p.position == OFFSET_BEGINNING], EARLIEST)
         self._ends |= ends
         self._noticed_at = {p.key: self._noticed_at.get(p.key, asked_at) for p in partitions}
         self._caught_up_at |= {p.key: asked_at for p in partitions if p.key in ends and p.ledger.read >= ends[p.key]}
@@ -72,21 +70,13 @@ class LagMeter:
             since = since if since > 0 else self._noticed_at.get(key, now)
         return Lag(*key, end - first, round(max(0, now - since), 3))
 
-    def _offsets(self, keys: list[PartitionKey], which: OffsetSpec) -> dict[PartitionKey, int]:
+    def _offsets(self, keys: list[PartitionKey], at: int) -> dict[PartitionKey, int]:
         """A partition that has no leader for now is left out."""
-        if not keys:
-            return {}
-        answers = self._admin.client.list_offsets(
-            {TopicPartition(*key): which for key in keys},
-            isolation_level=IsolationLevel.READ_COMMITTED,
-            request_timeout=_REQUEST_SECONDS,
-        )
+        answers = self._admin.ask_offsets(keys, at, _REQUEST_SECONDS)
         with suppress(KafkaException):  # The first failure replaces a client that has lost its way.
             for answer in answers.values():
                 self._admin.result(answer)
-        return {
-            (p.topic, p.partition): answer.result().offset for p, answer in answers.items() if not answer.exception()
-        }
+        return {key: answer.result().offset for key, answer in answers.items() if not answer.exception()}
 
 
 def oldest_by_model(partitions: Collection[Partition]) -> dict[str, float]:
