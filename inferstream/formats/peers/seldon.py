@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from msgspec import Raw
+from msgspec.structs import astuple
 from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 
 from inferstream.formats.base import Format, Reply, blank_job, value_of
@@ -18,7 +18,7 @@ from inferstream.formats.headers import ERROR_HEADER
 from inferstream.formats.peers.open_inference import MAX_TENSORS, fill, outputs_of, read_json, write_json
 from inferstream.schemas.config import Config
 from inferstream.schemas.job import Headers, Job, Record
-from inferstream.schemas.messages import Rejected
+from inferstream.schemas.messages import Rejected, Request
 from inferstream.schemas.names import quote, unknown
 from inferstream.schemas.source_config import SeldonConfig
 from inferstream.schemas.tensor import DTYPES, Tensor, join_elements, split_elements
@@ -39,8 +39,10 @@ _CONTENTS = {
 """The field for typed contents of each datatype. Floats of 16 bits have none."""
 _FRAME = struct.Struct(">xIx")
 """Schema Registry's marker, the schema's id and the index of its first message."""
-_CAME_TYPED = Raw(b"\xc3")
-"""As a job's `meta`, it says that the request had typed contents."""
+
+
+class _TypedRequest(Request):
+    """One that came with typed contents."""
 
 
 class SeldonFormat(Format):
@@ -100,7 +102,7 @@ class SeldonFormat(Format):
     def _write_protobuf(self, job: Job) -> bytes:
         response = ModelInferResponse(model_name=job.model, model_version=job.version, id=str(job.request.id))
         outputs = outputs_of(job)
-        is_typed = self._contents == "typed" or (self._contents == "as_request" and bool(job.request.meta))
+        is_typed = self._contents == "typed" or (self._contents == "as_request" and type(job.request) is _TypedRequest)
         is_typed = is_typed and all(tensor.datatype in _CONTENTS for tensor in outputs.values())
         for name, tensor in outputs.items():
             output, data = response.outputs.add(name=name, datatype=tensor.datatype, shape=tensor.shape), tensor.data
@@ -126,7 +128,7 @@ def _read_protobuf(job: Job, message: Any) -> bool:
         return False
     job.is_json, job.request.id = False, message.id or job.request.id
     if not raw:
-        job.request.meta = _CAME_TYPED
+        job.request = _TypedRequest(*astuple(job.request))
     elif len(raw) != len(tensors):
         raise Rejected("malformed_request", f"the request has {len(tensors)} tensors but raw contents for {len(raw)}")
     inputs = []
