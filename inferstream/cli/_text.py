@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import click
 
-from inferstream.formats.plain import printable
+from inferstream.schemas.plain import printable
 
 
 def print_table(rows: Iterable[Sequence[object]], *, align: str, err: bool = False) -> None:

@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 import click
@@ -14,11 +13,11 @@ from msgspec.structs import asdict, astuple, replace
 from inferstream.cli import config_option
 from inferstream.cli._text import print_table
 from inferstream.errors import SetupError
-from inferstream.formats.plain import printable
 from inferstream.schemas.messages import Code
+from inferstream.schemas.plain import printable
 
 if TYPE_CHECKING:
-    from inferstream.streams.dead_letters import DeadLetters, Filter
+    from inferstream.dead_letters.search import Search
 
 _NONE = "There are no such dead letters."
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
@@ -46,7 +45,7 @@ def _filters(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def _reading(function: Callable[..., None]) -> Callable[..., None]:
-    """Calls a command with the letters, the filter and its other options, which may also precede its name."""
+    """Calls a command with its search and its other options. Any option may also precede the command's name."""
 
     @wraps(function)
     def subcommand(**options: Any) -> None:
@@ -60,40 +59,28 @@ def _reading(function: Callable[..., None]) -> Callable[..., None]:
                 if context.get_parameter_source(name) is not ParameterSource.DEFAULT:
                     raise click.UsageError(f"write the options after `{context.info_name}`")
                 options[name] = value
-        with _opened(options) as (letters, filter):
-            function(letters, filter, **options)
+        with _opened(options) as search:
+            function(search, **options)
 
     return config_option(subcommand)
 
 
 @contextmanager
-def _opened(options: dict[str, Any]) -> Iterator[tuple["DeadLetters", "Filter"]]:
+def _opened(options: dict[str, Any]) -> Iterator["Search"]:
     """Takes the options that it uses out of `options`."""
     from inferstream.config import load_config
-    from inferstream.schemas.times import parse_span
-    from inferstream.streams.dead_letters import DeadLetters, Filter, parse_place
-    from inferstream.streams.log import explained
+    from inferstream.dead_letters.search import Filter, Search
+    from inferstream.kafka_log import explained
     from inferstream.telemetry import logs
 
     logs.set_up("error")
-    path: Path = options.pop("config_path")
-    config = load_config(path)
-    places = []
-    for text in options.pop("places", ()):
-        place = parse_place(text) or parse_place(f"{config.topics.dead_letters}:{text}")
-        if not place:
-            raise SetupError(f"{text!r} is not a letter's place; write TOPIC:PARTITION:OFFSET as `list` prints it")
-        places.append(place)
-    since, until = parse_span(options.pop("since", None), options.pop("until", None))
-    choices = {name: options.pop(name, ()) for name in ("codes", "models", "topics")}
-    is_retryable = options.pop("retryable", False)
+    config = load_config(options.pop("config_path"))
+    filter = Filter(**{name: options.pop(name) for name in Filter.__struct_fields__ if name in options})
     with explained(config.kafka):
-        letters = DeadLetters(config)
-        filter = Filter(places=tuple(places), since=since, until=until, is_retryable=is_retryable, **choices)
-        letters.check(filter)
-        yield letters, filter
-    if letters.strangers:
-        click.echo(f"Passed over {letters.strangers:,} records that are not dead letters.", err=True)
+        search = Search(config, filter)
+        yield search
+    if search.strangers:
+        click.echo(f"Passed over {search.strangers:,} records that are not dead letters.", err=True)
 
 
 @click.group(invoke_without_command=True)
@@ -107,8 +94,8 @@ def command(as_json: bool, **options: Any) -> None:
     """
     if click.get_current_context().invoked_subcommand:
         return
-    with _opened(options) as (letters, filter):
-        groups = letters.summarise(filter)
+    with _opened(options) as search:
+        groups = search.summarise()
     if as_json:
         for group in groups:
             click.echo(json.dumps(asdict(group)))
@@ -124,9 +111,9 @@ def command(as_json: bool, **options: Any) -> None:
 @_filters
 @_json_option
 @_reading
-def list_letters(letters: "DeadLetters", filter: "Filter", as_json: bool) -> None:
+def list_letters(search: "Search", as_json: bool) -> None:
     """Print a line for each dead letter."""
-    for letter, state in letters.find(filter):
+    for letter, state in search:
         if as_json:
             click.echo(json.dumps(letter.describe(state)))
         else:
@@ -135,31 +122,27 @@ def list_letters(letters: "DeadLetters", filter: "Filter", as_json: bool) -> Non
 
 
 @command.command()
-@click.argument("places", metavar="LETTER", callback=lambda context, argument, place: [place])
+@click.argument("places", metavar="LETTER", callback=lambda context, argument, place: (place,))
 @click.option("--raw", is_flag=True, help="Write only the request's own bytes, for a file or a pipe.")
 @_reading
-def show(letters: "DeadLetters", filter: "Filter", raw: bool) -> None:
+def show(search: "Search", raw: bool) -> None:
     """Print one dead letter, with its request decoded.
 
     LETTER is TOPIC:PARTITION:OFFSET, as `list` prints it. The topic may be left out.
     """
-    from inferstream.streams.dead_letters import decoded
+    from inferstream.dead_letters.letter import decoded
 
     output = click.get_binary_stream("stdout")
     if raw and output.isatty():
         raise click.UsageError("--raw writes bytes that a terminal would obey; send them to a file or a pipe")
-    for letter, state in letters.find(filter):
-        with letters.log.cursor() as cursor:
-            request = letter.request(cursor)
-        if raw and request is None:
-            raise SetupError(f"the letter only points at {letter.source}, which is gone from its log")
-        if raw:
-            output.write(request.value() or b"")
-        else:
-            whole = letter.describe(state) | ({} if request is None else decoded(request))
-            click.echo("\n".join(map(printable, json.dumps(whole, indent=2, ensure_ascii=False).split("\n"))))
-        return
-    raise SetupError(f"the record at {filter.places[0]} is not a dead letter")
+    letter, state, request = search.only()
+    if not raw:
+        whole = letter.describe(state) | ({} if request is None else decoded(request))
+        click.echo("\n".join(map(printable, json.dumps(whole, indent=2, ensure_ascii=False).split("\n"))))
+    elif request is None:
+        raise SetupError(f"the letter only points at {letter.source}, which is gone from its log")
+    else:
+        output.write(request.value() or b"")
 
 
 @command.command()
@@ -168,19 +151,19 @@ def show(letters: "DeadLetters", filter: "Filter", raw: bool) -> None:
 @click.option("--again", is_flag=True, help="Also send those that were re-driven and failed again.")
 @click.option("--dry-run", is_flag=True, help="Only count them.")
 @_reading
-def redrive(letters: "DeadLetters", filter: "Filter", again: bool, dry_run: bool) -> None:
+def redrive(search: "Search", again: bool, dry_run: bool) -> None:
     """Send dead letters back to their topics, each at most once.
 
     Exits with status 1 if one that was selected cannot be sent.
     """
-    from inferstream.streams.redrive import DONE_BEFORE, FAILED_AGAIN, SENT, Redrive
+    from inferstream.dead_letters.redrive import Redrive
 
-    work = Redrive(letters, filter, again=again)
+    work = Redrive(search, again=again)
     (work.rehearse if dry_run else work.run)()
-    if not work.outcomes.total():
+    if not (work.sent or work.left):
         click.echo(_NONE, err=True)
-    click.echo(f"{'Would re-drive' if dry_run else 'Re-drove'} {work.outcomes.pop(SENT, 0):,} dead letters.")
-    for reason, count in work.outcomes.items():
+    click.echo(f"{'Would re-drive' if dry_run else 'Re-drove'} {work.sent:,} dead letters.")
+    for reason, count in work.left.items():
         click.echo(printable(f"Left {count:,} that {reason}."))
-    if work.outcomes.keys() - {DONE_BEFORE, FAILED_AGAIN}:
+    if work.has_failed:
         raise SystemExit(1)

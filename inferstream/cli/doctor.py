@@ -29,7 +29,7 @@ def command(config_path: Path, as_json: bool) -> None:
     import msgspec
 
     from inferstream.doctor import examine
-    from inferstream.formats.plain import printable
+    from inferstream.schemas.plain import printable
 
     counts: Counter[str] = Counter()
     for finding in examine(config_path):

@@ -15,7 +15,6 @@ import click
 
 from inferstream.cli import config_option
 from inferstream.cli._text import print_table
-from inferstream.errors import SetupError
 
 if TYPE_CHECKING:
     from inferstream.replay.comparison import Summary
@@ -93,9 +92,9 @@ def command(
         raise click.UsageError("--report, --json, --tolerance and --min-agreement need --compare")
 
     from inferstream.config import load_config
+    from inferstream.kafka_log import explained
     from inferstream.replay.order import Order
     from inferstream.replay.session import Session
-    from inferstream.streams.log import explained
     from inferstream.telemetry import logs
 
     config = load_config(config_path)
@@ -112,7 +111,7 @@ def command(
         if compare:
             _compare(session, rate, **judging)
         else:
-            _replay(session, session.open_file(output) if output else None, rate)
+            _replay(session, output, rate)
 
 
 def _print_plan(session: "Session", *, err: bool) -> None:
@@ -124,7 +123,10 @@ def _print_plan(session: "Session", *, err: bool) -> None:
     click.echo(f"{total}." if session.is_new else f"{total}; {left:,} are left of the replay {session.name}.", err=err)
 
 
-def _replay(session: "Session", output: "Output | None", rate: float | None) -> None:
+def _replay(session: "Session", path: Path | None, rate: float | None) -> None:
+    from inferstream.replay.outputs import JsonLines
+
+    output = JsonLines(path, is_new=session.is_new) if path else None
     if not session.left:
         return
     session.begin()
@@ -149,11 +151,11 @@ def _compare(
 ) -> None:
     import msgspec
 
-    from inferstream.replay.page import render
+    from inferstream.replay import page
 
     comparison, is_complete = session.open_comparison(tolerance), True
     if report:
-        _write(report, "")  # A path that cannot be written shows now, and no old page passes for this one.
+        page.clear(report)
     if session.left:
         session.begin()
         is_complete = _run(session, comparison, rate)
@@ -163,7 +165,7 @@ def _compare(
     else:
         _print_summary(summary)
     if report:
-        _write(report, render(comparison, session.plan, min_agreement))
+        page.write(report, comparison, min_agreement)
     if not is_complete:
         click.echo("Interrupted: only a part of the range was compared.", err=True)
         sys.exit(_INTERRUPTED)
@@ -172,13 +174,6 @@ def _compare(
     if min_agreement is not None and not summary.meets(min_agreement):
         click.echo(f"Failed: {summary.percentage} agree, and --min-agreement is {min_agreement * 100:g}%.", err=True)
         sys.exit(_BELOW_THRESHOLD)
-
-
-def _write(path: Path, text: str) -> None:
-    try:
-        path.write_text(text, encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise SetupError(f"cannot write {path}: {error.strerror}") from error
 
 
 def _print_summary(summary: "Summary") -> None:

@@ -17,6 +17,11 @@ OMITTED_HEADER = "inferstream-omitted"
 """What the letter lacks: `headers` whose names were not UTF-8, or the whole `record`, to which it only points."""
 
 
+def marks_topic(topic: str) -> str:
+    """Where it is recorded which letters of `topic` have been sent back."""
+    return f"{topic}.redriven"
+
+
 def dead_letter(job: Job, format: Format) -> Iterator[Reply]:
     """The dead letter of a failed job, then ever smaller forms of it."""
     record, failure, topic = job.record, job.outcome, format.dead_letters
@@ -34,15 +39,9 @@ def dead_letter(job: Job, format: Format) -> Iterator[Reply]:
     if UNREADABLE_HEADER in original:
         headers.append((OMITTED_HEADER, b"headers"))
     pointer = [*(header for header in headers if header[0] == ORIGIN_HEADER), *ours, (OMITTED_HEADER, b"record")]
-    if format.keeps_dead_bytes:
+    if format.keeps_dead_bytes:  # The message may quote the data, so it goes only where that may.
         yield topic, record.value(), record.key(), -1, [*headers, *ours, message]
         yield topic, record.value(), record.key(), -1, [*headers, *ours]
-        yield (
-            topic,
-            None,
-            None,
-            -1,
-            [*pointer, message],
-        )  # A message may quote the data, so it stays out where that must.
+        yield topic, None, None, -1, [*pointer, message]
     yield topic, None, None, -1, pointer
     yield topic, None, None, -1, [*ours, (OMITTED_HEADER, b"record")]

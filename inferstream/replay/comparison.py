@@ -115,7 +115,7 @@ class Comparison(Output):
     def __init__(self, models: tuple[str, str], targets: list[Target], plan: Plan, tolerance: float | None) -> None:
         baseline, candidate = targets
         self._must_differ_in_version = baseline.table == candidate.table and models[0] != models[1]
-        self._models, self._task, self._plan = models, _task(baseline), plan
+        self._models, self._task, self.plan = models, _task(baseline), plan
         self._measure: Measure = measure_for(baseline.model, tolerance)
         self._waiting: dict[tuple[Source, str], Job] = {}
         self._start()
@@ -203,7 +203,7 @@ class Comparison(Output):
             self._measured += 1
             self._total_distance += distance
             summary.largest_distance = max(summary.largest_distance, distance)
-        offsets = self._plan.ranges[source.topic, source.partition]
+        offsets = self.plan.ranges[source.topic, source.partition]
         self.stretches[(source.offset - offsets.start) * STRETCHES // len(offsets), agrees] += 1
         self.distances[_decade(distance), agrees] += 1
         if change and not agrees:

@@ -1,4 +1,4 @@
-"""Outputs other than a topic."""
+"""Replies as the lines of a JSON Lines file."""
 
 import fcntl
 import os
@@ -16,11 +16,11 @@ from msgspec.structs import replace
 from inferstream.codecs.compare import array_of
 from inferstream.errors import SetupError
 from inferstream.formats.base import source_of
-from inferstream.formats.plain import for_json
 from inferstream.schemas.encoding import DECODE, ENCODE
 from inferstream.schemas.job import Job
 from inferstream.schemas.messages import Failure, Source
 from inferstream.schemas.outputs import Embedding
+from inferstream.schemas.plain import for_json
 from inferstream.schemas.tensor import Tensor, json_bytes
 from inferstream.streams.output import Output
 from inferstream.telemetry import metrics
@@ -57,19 +57,19 @@ class JsonLines(Output):
 
     def __init__(self, path: Path, *, is_new: bool) -> None:
         self._path, self._is_file = path, False
-        with self._explained():
+        with writing(self._path):
             self._file = sys.stdout.buffer if str(path) == "-" else path.open("ab")
             if str(path) != "-" and path.is_file():
                 self._is_file = True
                 self._claim(is_new)
 
     def answer(self, jobs: list[Job]) -> None:
-        with self._explained():
+        with writing(self._path):
             self._file.write(b"\n".join([*map(_line, jobs), b""]))
         metrics.answered(jobs, [job for job in jobs if type(job.outcome) is Failure])
 
     def flush(self, *_: Any) -> None:
-        with self._explained():
+        with writing(self._path):
             self._file.flush()
             if self._is_file:
                 os.fsync(self._file)
@@ -90,12 +90,13 @@ class JsonLines(Output):
             raise SetupError(f"{self._path} is not the output of a replay; choose another file")
         self._file.truncate(whole)  # A process that was killed may have left half a line.
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise SetupError(f"cannot write {self._path}: {error.strerror}") from error
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(f"cannot write {path}: {error.strerror}") from error
 
 
 def _line(job: Job) -> bytes:

@@ -5,6 +5,7 @@ import io
 from collections import Counter
 from contextlib import suppress
 from math import inf
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -12,15 +13,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 from inferstream.codecs.pictures.decoding import Picture, image_file
-from inferstream.formats.plain import for_json
 from inferstream.replay.comparison import STRETCHES, Comparison
-from inferstream.replay.outputs import with_lists
-from inferstream.replay.plan import Plan
+from inferstream.replay.outputs import with_lists, writing
 from inferstream.schemas.encoding import DECODE, ENCODE, decoders
 from inferstream.schemas.inputs import ImageOrTextInput
 from inferstream.schemas.job import Job
 from inferstream.schemas.messages import Failure, Rejected
 from inferstream.schemas.outputs import GeneratedImages, GeneratedText
+from inferstream.schemas.plain import for_json
 from inferstream.send.drawing import draw
 
 _PICTURE_SIDE = 560
@@ -34,18 +34,26 @@ class Bar(NamedTuple):
     differing: int
 
 
-def render(comparison: Comparison, plan: Plan, min_agreement: float | None) -> str:
+def clear(path: Path) -> None:
+    """Shows at the start that a path cannot be written, and lets no old page pass for the new one."""
+    with writing(path):
+        path.write_bytes(b"")
+
+
+def write(path: Path, comparison: Comparison, min_agreement: float | None) -> None:
     """Call `Comparison.finish` first."""
     pages = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
     stretches = [Bar(f"{n / STRETCHES:.0%}", *_pair(comparison.stretches, n)) for n in range(STRETCHES)]
-    return pages.get_template("page.html").render(
+    page = pages.get_template("page.html").render(
         summary=comparison.summary,
-        plan=plan,
+        plan=comparison.plan,
         min_agreement=min_agreement,
         distances=_histogram(comparison.distances),
         stretches=stretches,
         cases=[(case, *_show(jobs)) for case, jobs in comparison.worst()],
     )
+    with writing(path):
+        path.write_text(page, encoding="utf-8", errors="replace")
 
 
 def _pair(counts: Counter[Any], key: float) -> tuple[int, int]:

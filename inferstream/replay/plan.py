@@ -6,17 +6,17 @@ rest as metadata. That needs no topic and no shared disk, and the broker forgets
 
 import secrets
 from collections.abc import Collection
-from contextlib import AbstractContextManager
+from contextlib import nullcontext
 
 import msgspec
-from confluent_kafka import Consumer, TopicPartition
+from confluent_kafka import TopicPartition
 from msgspec import Struct, field
 
 from inferstream.errors import SetupError
+from inferstream.kafka_log import Log
 from inferstream.replay.order import Order
 from inferstream.schemas.times import parse_span, show_time
-from inferstream.streams.clients import consumer_options
-from inferstream.streams.log import EARLIEST, LATEST, Log
+from inferstream.streams.admin import EARLIEST, LATEST
 from inferstream.streams.partition import PartitionKey
 
 Offsets = dict[PartitionKey, int]
@@ -34,6 +34,9 @@ class Plan(Struct, frozen=True):
     def size(self) -> int:
         """In offsets, some of which may hold no request."""
         return sum(map(len, self.ranges.values()))
+
+    def progress(self, log: Log, group: str) -> Offsets:
+        return {key: found.offset for key, found in log.committed(group, self.ranges).items()}
 
     def left(self, committed: Offsets) -> dict[PartitionKey, range]:
         rests = {key: range(max(r.start, committed.get(key, 0)), r.stop) for key, r in self.ranges.items()}
@@ -79,7 +82,8 @@ def check_rest(log: Log, rest: dict[PartitionKey, range], *, is_partial: bool) -
 
 
 def recall(log: Log, group: str) -> Plan | None:
-    committed = sorted(log.committed(group).items())
+    # The order is in the first partition's note, so a plan that is recorded meanwhile is seen whole or not at all.
+    committed = sorted(log.committed(group, log.all_partitions()).items())
     notes = {key: msgspec.json.decode(found.metadata or "", type=_Note) for key, found in committed}
     ranges = {key: range(notes[key].start, found.offset) for key, found in committed}
     return next((Plan(note.order, ranges, id=note.id) for note in notes.values() if note.order is not None), None)
@@ -91,12 +95,7 @@ def record(log: Log, group: str, plan: Plan, *, is_contested: bool) -> Plan:
     for key, covered in plan.ranges.items():
         note = _Note(covered.start, plan.id, None if offsets else plan.order)
         offsets.append(TopicPartition(*key, covered.stop, msgspec.json.encode(note).decode()))
-    writer: AbstractContextManager[Consumer] = (
-        log.lock(group, min(plan.ranges)[0])
-        if is_contested
-        else Consumer(consumer_options(log.kafka, {"group.id": group}))
-    )
-    with writer as consumer:
+    with log.lock(group, min(plan.ranges)[0]) if is_contested else nullcontext(log.outsider(group)) as consumer:
         if earlier := recall(log, group):
             return earlier
         for result in consumer.commit(offsets=offsets, asynchronous=False):

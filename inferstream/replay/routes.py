@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from inferstream.errors import SetupError
 from inferstream.formats.base import Format, Reply
+from inferstream.formats.dead_letter import marks_topic
 from inferstream.formats.native import NativeFormat
 from inferstream.replay.order import Order, Target
 from inferstream.schemas.config import Config
@@ -13,7 +14,6 @@ from inferstream.schemas.job import Job, Record
 from inferstream.schemas.messages import Failure
 from inferstream.schemas.names import unknown
 from inferstream.schemas.signature import Signature
-from inferstream.streams.dead_letters import marks_topic
 from inferstream.streams.routes import routes_of
 
 _SOURCE = "source:"

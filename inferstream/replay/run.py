@@ -9,6 +9,7 @@ from confluent_kafka import KafkaException, Message
 from msgspec.structs import replace
 
 from inferstream.errors import SetupError
+from inferstream.kafka_log import Log
 from inferstream.pipeline import Pipeline
 from inferstream.replay.order import Target
 from inferstream.replay.plan import Offsets, Plan
@@ -17,8 +18,7 @@ from inferstream.schemas.config import Config
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.schemas.source_config import FormatsConfig
 from inferstream.schemas.units import Duration
-from inferstream.streams.fetcher import Fetcher
-from inferstream.streams.log import Log
+from inferstream.streams.fetcher import MOST_RECORDS, Fetcher
 from inferstream.streams.output import Output
 from inferstream.streams.partition import Route
 from inferstream.streams.worker import Worker
@@ -58,10 +58,6 @@ def check_models(config: Config, *, are_named: bool) -> None:
         pipeline.close()
 
 
-def positions(kafka: Log, group: str) -> Offsets:
-    return {key: found.offset for key, found in kafka.committed(group).items()}
-
-
 class Replay(Worker):
     def __init__(
         self, config: Config, formats: Formats, plan: Plan, *, group: str, output: Output | None, rate: float | None
@@ -84,7 +80,7 @@ class Replay(Worker):
         while not self.ended.done():
             if time.monotonic() > ask_at:
                 with suppress(KafkaException):  # The worker reports an outage, and waits it out.
-                    others = positions(kafka, self.config.kafka.group)
+                    others = self._plan.progress(kafka, self.config.kafka.group)
                 ask_at = time.monotonic() + _ASK_SECONDS
             own = dict(self.writer.committed) if self.writer else {}
             left = self._plan.left(others | {key: checkpoint.offset for key, checkpoint in own.items()})
@@ -103,7 +99,7 @@ class _PacedFetcher(Fetcher):
     """Counts jobs rather than records, so that those which a filter skips cost no time."""
 
     def __init__(self, kafka: KafkaConfig, prefetch_bytes: int, rate: float, formats: list[Replayed]) -> None:
-        super().__init__(kafka, prefetch_bytes)
+        super().__init__(kafka, prefetch_bytes, min(int(rate * _SLICE_SECONDS), MOST_RECORDS))
         self._rate, self._formats = rate, formats
         self._counted, self._due_at = 0, 0.0
 
@@ -115,5 +111,4 @@ class _PacedFetcher(Fetcher):
         time.sleep(min(max(0, self._due_at - now), timeout))
         if self._due_at - now > timeout:
             return []
-        self._count = min(self._count, int(self._rate * _SLICE_SECONDS))
         return super().read(timeout)

@@ -3,27 +3,25 @@
 import re
 import secrets
 from collections.abc import Callable
-from pathlib import Path
 from threading import Event
 
 from inferstream.errors import SetupError
+from inferstream.kafka_log import Log
 from inferstream.replay import plan as plans
 from inferstream.replay.comparison import Comparison, targets_of
 from inferstream.replay.order import Order, Target
-from inferstream.replay.outputs import JsonLines
 from inferstream.replay.routes import formats_of
-from inferstream.replay.run import Replay, check_models, config_for, positions
+from inferstream.replay.run import Replay, check_models, config_for
 from inferstream.schemas.config import Config
 from inferstream.schemas.report import Tally
 from inferstream.schemas.times import parse_span
 from inferstream.schemas.topic import TOPIC_NAME
-from inferstream.streams.log import Log
 from inferstream.streams.output import Output
 from inferstream.telemetry import metrics
 
 
 class Session:
-    """Making one changes nothing on Kafka. Its methods raise `KafkaException`; see `streams.log.explained`."""
+    """Making one changes nothing on Kafka. Its methods raise `KafkaException`; see `kafka_log.explained`."""
 
     def __init__(
         self, config: Config, order: Order, *, name: str | None, compare: tuple[str, str] | None, is_partial: bool
@@ -47,14 +45,11 @@ class Session:
         self.config = config_for(config, self._formats, self._targets)
         self.plan = earlier or plans.resolve(self._log, order, self._formats, is_partial=is_partial)
         self._require(order)
-        self.left = self.plan.left(positions(self._log, self._group) if earlier else {})
+        self.left = self.plan.left(self.plan.progress(self._log, self._group) if earlier else {})
         if earlier:
             plans.check_rest(self._log, self.left, is_partial=is_partial)
         self.tallies: dict[str, Tally] = {}
         """What this process has done, by model."""
-
-    def open_file(self, path: Path) -> Output:
-        return JsonLines(path, is_new=self.is_new)
 
     def open_comparison(self, tolerance: float | None) -> Comparison:
         assert self._compare

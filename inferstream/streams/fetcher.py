@@ -36,11 +36,11 @@ class _Totals(msgspec.Struct):
 class Fetcher:
     """It is used by one thread only."""
 
-    def __init__(self, kafka: KafkaConfig, prefetch_bytes: int) -> None:
-        self._kafka, self._prefetch_bytes = kafka, prefetch_bytes
+    def __init__(self, kafka: KafkaConfig, prefetch_bytes: int, most_records: int = MOST_RECORDS) -> None:
+        self._kafka, self._prefetch_bytes, self._most_records = kafka, prefetch_bytes, most_records
         self._wanted_bytes = max(KiB, prefetch_bytes // 2048)
         self._may_grow_at = 0.0
-        self._count = 1
+        self._count = min(1, most_records)
         self.partitions: dict[PartitionKey, Partition] = {}
         self._connect()
 
@@ -66,7 +66,7 @@ class Fetcher:
         # Take about an eighth of the prefetch at a time, but only slowly believe that records have become small.
         messages = [first, *self.consumer.consume(self._count, 0)]
         size = sum(map(len, sample := messages[::16])) / len(sample)
-        self._count = max(1, min(int(self._prefetch_bytes / 8 / (size + 1)), 4 * self._count, MOST_RECORDS))
+        self._count = min(max(1, int(self._prefetch_bytes / 8 / (size + 1))), 4 * self._count, self._most_records)
         return messages
 
     def close(self) -> None:

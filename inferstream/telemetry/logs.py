@@ -14,6 +14,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from inferstream.schemas.plain import printable
 from inferstream.schemas.units import Secret
 
 _LIBRDKAFKA = "%s [%s] %s"
@@ -98,8 +99,7 @@ class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
             time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record.created)),
             record.levelname.ljust(7),
             self.process and f"[{self.process}]",
-            # Text from elsewhere may neither forge a line nor steer the terminal.
-            "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in message),
+            printable(message),
             dropped and f"(and {dropped} like it)",
         ]
         return " ".join(part for part in parts if part) + (f"\n{stack}" if stack else "")

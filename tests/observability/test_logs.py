@@ -39,7 +39,7 @@ def test_plain_logs_hide_secrets_escape_text_and_drop_chatter():
     output = subprocess.run([sys.executable, "-c", NOISY], capture_output=True, text=True, check=True).stderr
     assert [line.split(maxsplit=3)[3] for line in output.splitlines()] == [
         "sent *** to https://***@example.com/",
-        r"got a\nERROR forged \x1b[2J",
+        r"got a\nERROR forged \u001b[2J",
         "FAIL [client-0] connection refused",
     ]
 

@@ -1,10 +1,17 @@
 import json
+import shlex
 import subprocess
 import sys
 
 from click.testing import CliRunner
 
 from inferstream.cli import main
+from tests.docs import blocks
+
+
+def examples(page):
+    """The arguments of each command with which a page opens."""
+    return [shlex.split(line, comments=True)[1:] for line in blocks(page, "sh")[0].splitlines()]
 
 
 def command(service, *arguments):
@@ -14,7 +21,9 @@ def command(service, *arguments):
 def run(service, *arguments, status=0):
     """In a process of its own, as anything that starts a pipeline needs."""
     service.producer.flush()
-    done = subprocess.run(command(service, *arguments), capture_output=True, text=True, timeout=50)
+    done = subprocess.run(
+        command(service, *arguments), cwd=service.config.parent, capture_output=True, text=True, timeout=50
+    )
     assert done.returncode == status, done.stdout + done.stderr
     return done
 

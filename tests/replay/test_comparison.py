@@ -11,7 +11,7 @@ import pytest
 
 from tests.codecs.kit import photograph, saved
 from tests.harness import load_model, write_model
-from tests.replay.kit import run
+from tests.replay.kit import examples, run
 
 MARKUP = "<script>document.title='taken'</script>\x1b[2J"
 
@@ -40,9 +40,8 @@ def service(deploy_for_module, models):
     return service
 
 
-def test_differences_errors_and_worst_cases_are_reported(service, tmp_path):
-    options = "--compare", "fraud:1", "fraud:3", "--min-agreement", "90%", "--report", tmp_path / "page.html"
-    summary = json.loads(run(service, "replay", *options, "--json", status=3).stdout)
+def test_differences_errors_and_worst_cases_are_reported(service):
+    summary = json.loads(run(service, *examples("replay.md")[2], "--json", status=3).stdout)
 
     counts = {name: summary[name] for name in ("compared", "agreed", "one_failed", "both_failed", "largest_distance")}
     assert counts == {"compared": 100, "agreed": 89, "one_failed": 1, "both_failed": 1, "largest_distance": 99}
@@ -54,9 +53,9 @@ def test_differences_errors_and_worst_cases_are_reported(service, tmp_path):
     assert summary["candidate"]["ms_per_request"] > 0
     assert [case["id"] for case in summary["worst"]] == [7, MARKUP, *range(98, 89, -1)]
     assert summary["worst"][1]["source"] == {"topic": service.requests, "partition": 1, "offset": 49}
-    page = Page(tmp_path / "page.html")
+    page = Page(service.config.with_name("report.html"))
     assert MARKUP in page.text
-    assert "fails at 90%" in page.text
+    assert "fails at 99%" in page.text
     assert not [tag for tag, attributes in page.tags if tag == "script" or {"src", "href"} & attributes.keys()]
     assert (service.replies(), service.dead_letters(), service.committed()) == ([], [], {})
 

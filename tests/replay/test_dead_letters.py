@@ -8,7 +8,7 @@ from confluent_kafka import TopicPartition
 from confluent_kafka.admin import AdminClient
 
 from tests.harness import wait_for
-from tests.replay.kit import call, command, lines
+from tests.replay.kit import call, command, examples, lines
 
 
 def test_letters_are_inspected_and_redriven_once(deploy, models):
@@ -36,7 +36,10 @@ def test_letters_are_inspected_and_redriven_once(deploy, models):
 
     summary = {(row["code"], row["model"]): row["waiting"] for row in lines(letters("--json").stdout)}
     assert summary == {("invalid_input", "fraud"): 23, ("unknown_model", None): 1}
-    assert "unknown_model" in letters().stdout
+    count, list_recent, show, redrive = examples("dead-letters.md")
+    assert "unknown_model" in call(service, *count).stdout
+    assert len(lines(call(service, *list_recent).stdout)) == 24
+    assert json.loads(call(service, *show).stdout)["letter"] == f"{service.dead_topic}:0:17"
     listed = letters("list")
     assert len(listed.stdout.splitlines()) == 24
     assert "id=early\\u001b[2J" in listed.stdout
@@ -57,8 +60,8 @@ def test_letters_are_inspected_and_redriven_once(deploy, models):
     assert "no such dead letters" in letters("redrive", "--model", "mistyped", "--dry-run").stderr
     assert "`show` takes no --json" in letters("--json", "show", "0:0", status=2).stderr
 
-    assert "Would re-drive 1 " in letters("redrive", "--code", "unknown_model", "--dry-run").stdout
-    assert "Re-drove 1 " in letters("redrive", "--code", "unknown_model").stdout
+    assert "Would re-drive 1 " in call(service, *redrive, "--dry-run").stdout
+    assert "Re-drove 1 " in call(service, *redrive).stdout
     again = max((r for r in service.read(service.requests) if r.partition == 1), key=lambda r: r.offset)
     origin = f"{service.requests}:1:0".encode()
     assert (again.raw, again.key, again.headers) == (early, b"\xff", [("trace", b"t"), ("inferstream-origin", origin)])

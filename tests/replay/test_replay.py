@@ -8,13 +8,16 @@ import time
 import pytest
 from confluent_kafka import Producer, TopicPartition
 from confluent_kafka.admin import AdminClient
+from tritonclient.grpc.service_pb2 import ModelInferRequest
 
 from inferstream.errors import SetupError
 from inferstream.replay.outputs import JsonLines
+from tests.docs import blocks
 from tests.harness import wait_for
-from tests.replay.kit import call, command, lines, run
+from tests.replay.kit import call, command, examples, lines, run
 
 HOUR = 3_600_000
+TO_A_TOPIC, TO_A_FILE, _ = examples("replay.md")
 
 
 def request(x, **fields):
@@ -36,9 +39,9 @@ def test_replies_go_only_to_the_named_topic(deploy, models):
     producer.flush()
     producer.abort_transaction()
 
-    done = run(service, "replay", "--to", f"{service.name}.again", "--model", "fraud:2")
+    done = run(service, *TO_A_TOPIC)
 
-    replies = {reply["id"]: reply for reply in service.read(f"{service.name}.again")}
+    replies = {reply["id"]: reply for reply in service.read("rescored")}
     assert {id: reply.body.get("version") or reply["error"]["code"] for id, reply in replies.items()} == {
         "late": "2",
         f"{service.requests}:0:1": "2",
@@ -50,12 +53,16 @@ def test_replies_go_only_to_the_named_topic(deploy, models):
     assert (service.replies(), service.read(own), service.dead_letters(), service.committed()) == ([], [], [], {})
 
 
-def test_a_file_holds_requests_and_sources_as_json(deploy, models, tmp_path):
+def test_a_file_holds_requests_and_sources_as_json(deploy, models):
     service = deploy(models=models)
     events = service.create_topic(f"{service.name}.events")
     source = {"topic": events, "start": "latest", "model": "fraud", "input": {"x": ["a", "b"]}, "max_age": "1s"}
     service.tables["sources"] = {"pay": source | {"id": "txn", "to": f"{service.name}.scored"}}
+    service.tables["formats"] = {"seldon": {"prefix": service.name}}
     service.write_config()
+    typed = {"name": "x", "datatype": "FP32", "shape": [1, 2], "contents": {"fp32_contents": [6, 0]}}
+    seldon = service.create_topic(f"{service.name}.default.model.fraud.inputs")
+    service.send(ModelInferRequest(id="seldon", inputs=[typed]).SerializeToString(), topic=seldon)
     service.send(request(1, id=1, meta={1: b"\xff"}), key=b"\xff")
     service.send(json.dumps(request(2, id=2, meta={"a": [1]}), indent=1).encode(), key=b"text")
     service.send(request(3, id=3, model="other"))
@@ -63,9 +70,10 @@ def test_a_file_holds_requests_and_sources_as_json(deploy, models, tmp_path):
     service.send({"txn": 5, "a": 5, "b": 0}, topic=events, encoding="json", timestamp_ms=int(time.time() * 1000) - HOUR)
     service.send(None, topic=events, key=b"gone")
 
-    run(service, "replay", "--output", tmp_path / "out.jsonl", "--only", "fraud")
+    run(service, *TO_A_FILE)
 
-    found = {line["id"]: line for line in lines((tmp_path / "out.jsonl").read_text())}
+    file = service.config.with_name("out.jsonl")
+    found = {line["id"]: line for line in lines(file.read_text())}
     assert found.pop(1) == {
         "id": 1,
         "status": "ok",
@@ -77,10 +85,12 @@ def test_a_file_holds_requests_and_sources_as_json(deploy, models, tmp_path):
         "source": {"topic": service.requests, "partition": 0, "offset": 0},
     }
     assert (found[2]["key"], found.pop(2)["meta"]) == ("text", {"a": [1]})
+    assert found["seldon"]["output"]["y"]["data"] == [12]
+    assert list(found.pop("seldon")) == list(json.loads(*blocks("replay.md", "json")))  # and so no meta
     assert found.pop(4)["error"]["code"] == "invalid_input"
     assert found.pop(5)["output"]["y"]["data"] == [10]
     assert [line["status"] for line in found.values()] == ["tombstone"]
-    assert "exists" in call(service, "replay", "--output", tmp_path / "out.jsonl", status=1).stderr
+    assert "exists" in call(service, "replay", "--output", file, status=1).stderr
 
 
 def test_a_named_replay_is_paced_resumed_and_shared(deploy, models, tmp_path):

@@ -14,22 +14,23 @@ from typing import Any, NamedTuple, TypeVar
 from confluent_kafka import KafkaError, KafkaException
 from confluent_kafka.admin import NewTopic
 
+from inferstream.dead_letters.letter import Letter
+from inferstream.dead_letters.search import Search
 from inferstream.errors import SetupError
-from inferstream.formats.dead_letter import FORMAT_HEADER
+from inferstream.formats.base import source_of
+from inferstream.formats.dead_letter import FORMAT_HEADER, marks_topic
 from inferstream.formats.headers import ORIGIN_HEADER, OWN_HEADERS, headers_size, read_headers
+from inferstream.kafka_log import Cursor
 from inferstream.schemas.job import Headers
 from inferstream.schemas.units import KiB, MiB
-from inferstream.streams.dead_letters import DeadLetters, Filter, Letter, marks_topic, state_of
 from inferstream.streams.delivery import ExactlyOnce, Rewind
-from inferstream.streams.log import Cursor
 from inferstream.streams.routes import routes_of
 from inferstream.streams.topics import Topics
 
 T = TypeVar("T")
 
-SENT = "sent"
-DONE_BEFORE = "were re-driven before"
-FAILED_AGAIN = "failed again after a re-drive; add --again to send them once more"
+_DONE_BEFORE = "were re-driven before"
+_FAILED_AGAIN = "failed again after a re-drive; add --again to send them once more"
 
 _CHUNK_BYTES = 4 * MiB
 _FRAMING = 100
@@ -47,25 +48,31 @@ class _Parcel(NamedTuple):
 
 
 class Redrive:
-    def __init__(self, letters: DeadLetters, filter: Filter, *, again: bool) -> None:
-        self._letters, self._filter, self._again = letters, filter, again
-        self._log, self._routes = letters.log, routes_of(letters.config)
+    def __init__(self, search: Search, *, again: bool) -> None:
+        self._search, self._again = search, again
+        self._log, self._routes = search.log, routes_of(search.config)
         self._topics = Topics(self._log.admin)
-        self.outcomes: Counter[str] = Counter()
-        """How many letters were sent, and how many not for each reason."""
+        self.sent = 0
+        self.left: Counter[str] = Counter()
+        """How many letters were not sent, by reason."""
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether a letter that should have been sent could not be."""
+        return bool(self.left.keys() - {_DONE_BEFORE, _FAILED_AGAIN})
 
     def rehearse(self) -> None:
-        for topic in self._letters.topics:
-            self.outcomes[SENT] += sum(1 for _ in self._parcels(topic))
+        self.sent = sum(1 for topic in self._search.topics for _ in self._parcels(topic))
 
     def run(self) -> None:
         kafka = self._log.kafka
         batch_bytes = min([512 * KiB, *filter(None, (self._topics[topic].limit // 2 for topic in self._routes))])
-        with self._log.lock(f"{kafka.group}.redrive", self._letters.topics[0]):
-            for topic in self._letters.topics:
+        with self._log.lock(f"{kafka.group}.redrive", self._search.topics[0]):
+            for topic in self._search.topics:
                 self._create_marks(marks_topic(topic))
+                # From here on any other producer with this id is fenced.
                 with closing(ExactlyOnce(kafka, 1024 * MiB, marks_topic(topic))) as transactions:
-                    transactions.limit_batches(batch_bytes)  # This starts the producer, which fences any other.
+                    transactions.limit_batches(batch_bytes)
                     for parcels in _chunks(self._parcels(topic), lambda parcel: parcel.size + KiB):
                         self._send(parcels, marks_topic(topic), transactions)
 
@@ -76,35 +83,35 @@ class Redrive:
                 topic, number = letter.source.topic, letter.source.partition
                 partition = number if number < self._topics[topic].partitions else -1
                 produce(topic, request.value(), request.key(), partition, headers=headers)
-                produce(marks, str(letter.place), letter.mark)
+                produce(marks, str(source_of(letter.record)), letter.mark)
             transactions.commit([], None, wait=True)
         except (Rewind, KafkaException) as error:
             raise SetupError(
-                f"the re-drive stopped after {self.outcomes[SENT]} letters: {error}; run it again to send the rest"
+                f"the re-drive stopped after {self.sent} letters: {error}; run it again to send the rest"
             ) from error
-        self.outcomes[SENT] += len(parcels)
+        self.sent += len(parcels)
 
     def _parcels(self, topic: str) -> Iterator[_Parcel]:
-        marks = self._letters.marks(topic)
-        letters = self._letters.letters(topic, self._filter)
+        marks = self._search.marks(topic)
+        letters = self._search.letters(topic)
         with self._log.cursor() as cursor:
             for chunk in _chunks(letters, _size_of):
                 # In the order of their logs, where the records that letters only point at are then found in one pass.
                 for letter in sorted(chunk, key=lambda it: (it.source.topic, it.source.partition, it.source.offset)):
                     parcel = self._pack(letter, marks, cursor)
                     if isinstance(parcel, str):
-                        self.outcomes[parcel] += 1
+                        self.left[parcel] += 1
                     else:
                         marks.add(letter.mark)
                         yield parcel
 
     def _pack(self, letter: Letter, marks: set[bytes], cursor: Cursor) -> _Parcel | str:
         """The letter's request, or why it stays."""
-        topic, state = letter.source.topic, state_of(letter, marks)
+        topic, state = letter.source.topic, letter.state(marks)
         if state == "redriven":
-            return DONE_BEFORE
+            return _DONE_BEFORE
         if state == "failed_again" and not self._again:
-            return FAILED_AGAIN
+            return _FAILED_AGAIN
         if topic not in self._routes:
             return f"are from {topic}, which this configuration does not read"
         facts = self._topics[topic]

@@ -1,34 +1,24 @@
 """Topics as a command sees them: read outside any group, and with an error where the worker would wait."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
-from confluent_kafka import (
-    Consumer,
-    ConsumerGroupTopicPartitions,
-    IsolationLevel,
-    KafkaError,
-    KafkaException,
-    TopicCollection,
-    TopicPartition,
-)
-from confluent_kafka.admin import OffsetSpec
+from confluent_kafka import Consumer, KafkaError, KafkaException, TopicCollection, TopicPartition
 
 from inferstream.errors import SetupError
 from inferstream.reach import why_kafka_fails
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.schemas.messages import Source
-from inferstream.streams.admin import Admin
+from inferstream.streams.admin import EARLIEST, LATEST, Admin
 from inferstream.streams.clients import consumer_options
 from inferstream.streams.partition import PartitionKey
 
-EARLIEST, LATEST = -2, -1
-"""In place of a time, as in Kafka's protocol."""
-
 _PATIENCE_SECONDS = 10
+_PARTITIONS_A_CALL = 1000
+"""librdkafka matches answers to questions in quadratic time."""
 
 
 @contextmanager
@@ -48,6 +38,7 @@ class Log:
     def __init__(self, kafka: KafkaConfig) -> None:
         self.kafka = kafka
         self.admin = Admin(kafka)
+        self._outsiders: dict[str, Consumer] = {}
 
     def partitions(self, topic: str) -> list[PartitionKey]:
         """There are none if the topic does not exist."""
@@ -61,39 +52,47 @@ class Log:
                 raise SetupError(f"the topic {topic} may not be read; grant Read on it") from exception
             raise
 
+    def all_partitions(self) -> list[PartitionKey]:
+        """Those of every topic that we may see, in order."""
+        topics = self.admin.client.list_topics(timeout=_PATIENCE_SECONDS).topics
+        return sorted((name, number) for name, topic in topics.items() for number in topic.partitions)
+
     def offsets(self, keys: Iterable[PartitionKey], at: int) -> dict[PartitionKey, int]:
         """The first offset whose record is from the time `at` or later, or -1. `LATEST` stops at open transactions."""
         return {key: found.offset for key, found in self.look_up(keys, at).items()}
 
     def look_up(self, keys: Iterable[PartitionKey], at: int) -> dict[PartitionKey, Any]:
         """Like `offsets`, but each answer has an `offset` and a `timestamp`."""
-        spec: Any = {EARLIEST: OffsetSpec.earliest(), LATEST: OffsetSpec.latest()}.get(at)
-        wanted = {TopicPartition(*key): spec or OffsetSpec.for_timestamp(at) for key in keys}
-        if not wanted:
-            return {}
-        answers = self.admin.client.list_offsets(
-            wanted, isolation_level=IsolationLevel.READ_COMMITTED, request_timeout=_PATIENCE_SECONDS
-        )
-        return {(asked.topic, asked.partition): self.admin.result(answer) for asked, answer in answers.items()}
+        answers = self.admin.ask_offsets(keys, at, _PATIENCE_SECONDS)
+        return {key: self.admin.result(answer) for key, answer in answers.items()}
 
-    def committed(self, group: str) -> dict[PartitionKey, TopicPartition]:
-        asked = [ConsumerGroupTopicPartitions(group)]
-        answers = self.admin.client.list_consumer_group_offsets(asked, request_timeout=_PATIENCE_SECONDS)
-        try:
-            answer = self.admin.result(answers[group])
-        except KafkaException as exception:
-            if exception.args[0].code() == KafkaError.GROUP_AUTHORIZATION_FAILED:
-                raise self._denied(group) from exception
-            raise
-        return {(found.topic, found.partition): found for found in answer.topic_partitions if found.offset >= 0}
+    def outsider(self, group: str) -> Consumer:
+        """A consumer that reads and commits the offsets of `group` without joining it."""
+        if group not in self._outsiders:
+            # Otherwise it would wait for the transactions of the group's members.
+            options = {"group.id": group, "isolation.level": "read_uncommitted"}
+            self._outsiders[group] = Consumer(consumer_options(self.kafka, options))
+        return self._outsiders[group]
 
-    def read(self, ranges: Mapping[PartitionKey, range]) -> Iterator[Any]:
-        """The committed records in `ranges`, one partition after another."""
+    def committed(self, group: str, keys: Iterable[PartitionKey]) -> dict[PartitionKey, TopicPartition]:
+        """Asks in the order of `keys`, and leaves out those that have no offset.
+
+        An admin client could list a group's offsets, but librdkafka's aborts the process if the coordinator is slow.
+        """
+        asked, answers = [TopicPartition(*key) for key in keys], []
+        for start in range(0, len(asked), _PARTITIONS_A_CALL):
+            answers += self._ask_coordinator(group, asked[start : start + _PARTITIONS_A_CALL])
+        return {(found.topic, found.partition): found for found in answers if found.offset >= 0}
+
+    def read(self, topic: str) -> Iterator[Any]:
+        """The committed records that it has now, one partition after another."""
+        keys = self.partitions(topic)
+        firsts, ends = self.offsets(keys, EARLIEST), self.offsets(keys, LATEST)
         with self.cursor() as cursor:
-            for key, offsets in ranges.items():
-                position = offsets.start
-                while position < offsets.stop and (record := cursor.first_from(key, position)) is not None:
-                    if record.offset() < offsets.stop:
+            for key in keys:
+                position = firsts[key]
+                while position < ends[key] and (record := cursor.first_from(key, position)) is not None:
+                    if record.offset() < ends[key]:
                         yield record
                     position = record.offset() + 1
 
@@ -134,12 +133,20 @@ class Log:
             member.subscribe([topic], on_assign=on_assign, on_revoke=lambda *_: assigned.clear())
             while TopicPartition(topic, 0) not in assigned:
                 if (event := member.poll(0.05)) is not None:
-                    error: Any = event.error()
-                    is_denied = error.code() == KafkaError.GROUP_AUTHORIZATION_FAILED
-                    raise self._denied(group) if is_denied else KafkaException(error)
+                    raise self._trouble(group, event.error())
             yield member
 
-    def _denied(self, group: str) -> SetupError:
+    def _ask_coordinator(self, group: str, asked: list[TopicPartition]) -> list[TopicPartition]:
+        consumer = self.outsider(group)
+        with suppress(KafkaException):
+            return consumer.committed(asked, timeout=1)
+        if (event := consumer.poll(0)) is not None:  # A refusal comes this way, while the call only runs out of time.
+            raise self._trouble(group, event.error())
+        return consumer.committed(asked, timeout=_PATIENCE_SECONDS)
+
+    def _trouble(self, group: str, error: Any) -> Exception:
+        if error.code() != KafkaError.GROUP_AUTHORIZATION_FAILED:
+            return KafkaException(error)
         return SetupError(f"the group {group} may not be used; grant Read on the group prefix {self.kafka.group}")
 
 

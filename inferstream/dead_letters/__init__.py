@@ -1,0 +1,1 @@
+"""The requests that failed: finding them, showing them and sending them back."""
