@@ -19,7 +19,7 @@ from inferstream.config import load_config
 from inferstream.schemas.config import Config
 from inferstream.streams.worker import Worker
 from inferstream.telemetry import logs, tracing
-from inferstream.web.listener import announce, listen
+from inferstream.web.listener import announce, reserve
 from inferstream.web.monitor import Monitor
 from inferstream.web.seat import Seat
 from inferstream.web.server import serve
@@ -43,7 +43,7 @@ def _add_service(app: faust.App, config: Config, seat: Seat | None) -> None:
             logs.hide_secrets(config)
             tracing.start()
             worker = Worker(config)
-            monitor, listener = Monitor(worker, seat), seat.listener if seat else listen(config.web)
+            monitor, listener = Monitor(worker, seat), seat.listener if seat else reserve(config.web)
             self.server = await serve(monitor, listener)
             if seat is None or (seat.number == 1 and not seat.is_restart):
                 announce(listener)

@@ -26,7 +26,7 @@ from tempfile import TemporaryDirectory
 from inferstream.errors import SetupError
 from inferstream.schemas.config import Config
 from inferstream.telemetry import logs
-from inferstream.web.listener import listen
+from inferstream.web.listener import reserve
 from inferstream.web.seat import Seat
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class _Child:
     def is_silent(self, seconds: float) -> bool:
         """Whether it has written no report for that long."""
         with suppress(FileNotFoundError):
-            if (stamp := self.seat.report_file().stat().st_mtime_ns) != self._stamp:
+            if (stamp := self.seat.report_file.stat().st_mtime_ns) != self._stamp:
                 self._stamp, self.heard_at = stamp, time.monotonic()
         return time.monotonic() - self.heard_at > seconds
 
@@ -68,7 +68,7 @@ class Supervisor:
         """Returns after SIGTERM or SIGINT, once all have drained. Raises `SetupError` if any has not."""
         for number in _STOP_SIGNALS:
             signal.signal(number, lambda *_: setattr(self, "_is_stopping", True))
-        with listen(self._config.web) as listener, TemporaryDirectory(prefix="inferstream-") as folder:
+        with reserve(self._config.web) as listener, TemporaryDirectory(prefix="inferstream-") as folder:
             children = [_Child(Seat(number + 1, count, Path(folder), listener)) for number in range(count)]
             try:
                 while not self._is_stopping:
@@ -93,7 +93,7 @@ class Supervisor:
         elif seat.mistake_file.exists():
             raise SetupError(seat.mistake_file.read_text())
         elif not self._is_stopping:
-            seat.report_file().unlink(missing_ok=True)
+            seat.report_file.unlink(missing_ok=True)
             is_looping = now - child.started_at < _STEADY_SECONDS
             child.pause = min(max(_FIRST_PAUSE, 2 * child.pause * is_looping), _LONGEST_PAUSE)
             child.process, child.due_at, child.seat = None, now + child.pause, seat._replace(is_restart=True)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import suppress
 from typing import Any
 
@@ -34,6 +34,8 @@ class Calls:
         self._sweeper: asyncio.TimerHandle | None = None
         self._receiving = 0
         """The bytes of the bodies that are still coming in."""
+        self._held: Counter[str] = Counter()
+        """The bytes of the calls that are open, by model."""
 
     async def body(self, request: web.Request) -> bytes:
         """Reads a body within the limits of size, time and memory, or raises `Rejected`."""
@@ -67,14 +69,20 @@ class Calls:
             if problem := lane.problem:
                 raise unavailable(job.model, problem)
             job.request.deadline_ms = (time.time() + self._patience) * 1000
-        if not self._pipeline.has_room(job.model):
+        # Calls may hold as much as is still free. Kafka's backlog always leaves some, and they leave it some.
+        pool, held, size = self._pipeline.budget.requests, self._held[job.model], job.size
+        if held and held >= pool.size - pool.used:
             raise Overloaded
         if not self._arrived:
             self._loop.call_soon(self._submit)
         self._arrived[job.model].append(job)
         answered = self._loop.create_future()
         self._open[job] = answered, request
-        await answered
+        self._held[job.model] += size
+        try:
+            await answered
+        finally:
+            self._held[job.model] -= size
         if not has_deadline and type(job.outcome) is Failure and job.outcome.code == "deadline_exceeded":
             raise unavailable(job.model, lane.problem or f"the request waited for over {self._patience} (`web.wait`)")
 

@@ -1,6 +1,8 @@
-"""Who may call the routes under /v1."""
+"""Who may see the status page, and who may call the routes under /v1."""
 
 import hmac
+from base64 import b64decode
+from contextlib import suppress
 from functools import lru_cache
 from ipaddress import ip_address
 
@@ -10,8 +12,15 @@ from inferstream.errors import SetupError
 from inferstream.schemas.web_config import WebConfig
 
 
+def check_viewer(request: web.Request, config: WebConfig) -> None:
+    """A program sends the token as a bearer token, and a browser as the password of any user."""
+    if config.token is not None and not _has_token(request, config.token, as_password_too=True):
+        challenge = {"WWW-Authenticate": 'Basic realm="inferstream", charset="UTF-8"'}
+        raise web.HTTPUnauthorized(text="give `web.token` as the password or as a bearer token", headers=challenge)
+
+
 class Guard:
-    """With a token, whoever has it. Without one, programs on this machine, but no page in a browser here.
+    """With a token, whoever has it may call. Without one, programs on this machine may, but no page in a browser.
 
     A browser says `Origin` on each post and `Sec-Fetch-Site` on each load. A page that has pointed its own name at this
     machine, to pass for the same origin, still sends that name as `Host`.
@@ -23,14 +32,14 @@ class Guard:
                 f"web: with `infer` on {config.host or 'every address'}, anyone who can reach it could use the models; "
                 "set `token`, for instance through INFERSTREAM_WEB__TOKEN"
             )
-        self._token = config.token and config.token.encode()
+        self._token = config.token
 
     def refusal(self, request: web.Request) -> tuple[int, str] | None:
         """The status and reason, if the call is not allowed."""
         headers = request.headers
         if self._token:
-            scheme, _, token = headers.get("Authorization", "").partition(" ")
-            if scheme.lower() == "bearer" and hmac.compare_digest(token.strip().encode(errors="replace"), self._token):
+            # A browser that was given the password for the status page would add it to any page's post.
+            if _has_token(request, self._token, as_password_too=False):
                 return None
             return 401, "send `web.token` in the header `Authorization: Bearer`"
         if "Origin" in headers or headers.get("Sec-Fetch-Site", "none") != "none":
@@ -38,6 +47,15 @@ class Guard:
         if not _is_loopback(headers.get("Host", "")):
             return 403, "without `web.token`, call this server as localhost or by a loopback address"
         return None
+
+
+def _has_token(request: web.Request, token: str, *, as_password_too: bool) -> bool:
+    scheme, _, credentials = request.headers.get("Authorization", "").partition(" ")
+    given = credentials.strip().encode(errors="replace")
+    if as_password_too and scheme.lower() == "basic":
+        with suppress(ValueError):
+            return hmac.compare_digest(b64decode(given).partition(b":")[2], token.encode())
+    return scheme.lower() == "bearer" and hmac.compare_digest(given, token.encode())
 
 
 @lru_cache(64)

@@ -85,6 +85,7 @@ class _Api:
         self._answered: list[Job] = []
         self._triton_threads, self._store_threads = DaemonThreads(_THREADS, "web"), DaemonThreads(_THREADS, "web")
         self._uploading = 0
+        """The bytes that wait for the store."""
 
     async def infer(self, request: web.Request) -> web.Response:
         job = self._blank_job(request)

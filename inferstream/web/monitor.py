@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from itertools import cycle, islice
 
 import msgspec
@@ -22,10 +21,10 @@ from inferstream.triton.endpoint import Endpoint
 from inferstream.triton.errors import TritonError
 from inferstream.web.lag import LagMeter, oldest_by_model
 from inferstream.web.seat import Seat
+from inferstream.web.summary import CHART_SECONDS
 
 log = logging.getLogger(__name__)
 
-HISTORY_SECONDS = 120
 _ASKING_SECONDS = 2.0
 _MODELS_A_ROUND = 10
 
@@ -80,11 +79,10 @@ class Monitor:
 
     def reports(self) -> list[Report]:
         """One for each process that is running."""
-        reports, seat = [self.report()], self.seat
-        for number in range(1, seat.total + 1) if seat else ():
-            if seat and number != seat.number:
-                with suppress(FileNotFoundError):
-                    reports.append(msgspec.msgpack.decode(seat.report_file(number).read_bytes(), type=Report))
+        reports = [self.report()]
+        for file in self.seat.siblings_reports if self.seat else ():
+            with suppress(FileNotFoundError):
+                reports.append(msgspec.msgpack.decode(file.read_bytes(), type=Report))
         return sorted(reports, key=lambda report: report.process)
 
     def unready(self, reports: list[Report]) -> list[str]:
@@ -154,7 +152,7 @@ class Monitor:
         now, cpu_seconds = round(time.time()), time.process_time()
         metrics.CPU_SECONDS.inc(cpu_seconds - self._cpu_seconds)
         self._cpu_seconds = cpu_seconds
-        history = {second: work for second, work in self._history.items() if 0 < now - second <= HISTORY_SECONDS + 5}
+        history = {second: work for second, work in self._history.items() if 0 < now - second <= CHART_SECONDS + 5}
         if now in self._history:  # The work is left for the next second.
             history[now] = self._history[now]
         elif tallies := metrics.take_tallies():
@@ -164,13 +162,13 @@ class Monitor:
             log.error("The worker needs a restart: %s", stuck)
         self._news = stuck
         if self.seat and not stuck:  # The supervisor takes silence as its cue.
-            draft = self.seat.report_file().with_suffix(".draft")
+            draft = self.seat.report_file.with_suffix(".draft")
             with suppress(FileNotFoundError):  # An orphan's siblings remove the folder.
                 draft.write_bytes(msgspec.msgpack.encode(self.report()))
-                draft.replace(self.seat.report_file())
+                draft.replace(self.seat.report_file)
 
     def _repeat(self, step: Callable[[], None], seconds: float) -> None:
-        threading.Thread(target=partial(self._loop, step, seconds), name="monitor", daemon=True).start()
+        threading.Thread(target=self._loop, args=(step, seconds), name="monitor", daemon=True).start()
 
     def _loop(self, step: Callable[[], None], seconds: float) -> None:
         # Steps keep to the clock, so that all processes cut their history at the same moments.

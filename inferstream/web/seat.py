@@ -15,8 +15,13 @@ class Seat(NamedTuple):
     listener: socket.socket
     is_restart: bool = False
 
-    def report_file(self, number: int | None = None) -> Path:
-        return self.folder / f"{number or self.number}.report"
+    @property
+    def report_file(self) -> Path:
+        return self.folder / f"{self.number}.report"
+
+    @property
+    def siblings_reports(self) -> list[Path]:
+        return [self._replace(number=n).report_file for n in range(1, self.total + 1) if n != self.number]
 
     @property
     def mistake_file(self) -> Path:

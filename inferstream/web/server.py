@@ -1,11 +1,8 @@
 """The worker's HTTP server: probes, metrics, the status page and, if it is turned on, inference."""
 
 import asyncio
-import hmac
 import socket
 import time
-from base64 import b64decode
-from contextlib import suppress
 from importlib.metadata import version
 from importlib.resources import files
 
@@ -14,6 +11,8 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from inferstream.web import exposition, infer
+from inferstream.web.guard import check_viewer
+from inferstream.web.listener import open_up
 from inferstream.web.monitor import Monitor
 from inferstream.web.summary import merge_models, summarise
 
@@ -51,13 +50,13 @@ class _Pages:
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def page(self, request: web.Request) -> web.Response:
-        self._check_token(request)
+        check_viewer(request, self._config.web)
         name, content_type = _PAGE_FILES[request.path]
         text = files(__package__).joinpath("page", name).read_text("utf-8")
         return web.Response(text=text, content_type=content_type, headers=_PAGE_HEADERS)
 
     async def status(self, request: web.Request) -> web.Response:
-        self._check_token(request)
+        check_viewer(request, self._config.web)
         body = await asyncio.to_thread(self._status)
         return web.Response(body=body, content_type="application/json", headers=_PAGE_HEADERS)
 
@@ -71,19 +70,6 @@ class _Pages:
             "unready": self._monitor.unready(reports) + [report.stuck for report in reports if report.stuck],
         }
         return msgspec.json.encode(about | summarise(reports, time.time()))
-
-    def _check_token(self, request: web.Request) -> None:
-        """A program sends it as a bearer token, and a browser as the password of any user."""
-        if (token := self._config.web.token) is None:
-            return
-        scheme, _, credentials = request.headers.get("Authorization", "").partition(" ")
-        given = credentials.encode(errors="replace")
-        if scheme.lower() == "basic":
-            with suppress(ValueError):
-                given = b64decode(given).partition(b":")[2]
-        if not hmac.compare_digest(given, token.encode()):
-            challenge = {"WWW-Authenticate": 'Basic realm="inferstream", charset="UTF-8"'}
-            raise web.HTTPUnauthorized(text="give `web.token` as the password or as a bearer token", headers=challenge)
 
 
 async def serve(monitor: Monitor, listener: socket.socket) -> web.AppRunner:
@@ -100,5 +86,6 @@ async def serve(monitor: Monitor, listener: socket.socket) -> web.AppRunner:
     infer.add_routes(application, monitor.worker)
     runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
     await runner.setup()
+    open_up(listener)
     await web.SockSite(runner, listener, backlog=1024).start()
     return runner

@@ -8,6 +8,7 @@ from typing import Any
 from inferstream.schemas.report import Incident, Lag, ModelState, Report, Tally
 
 _STEP_SECONDS, _STEPS = 2, 60
+CHART_SECONDS = _STEP_SECONDS * _STEPS
 _RECENT_SECONDS = 10
 """Headline figures are means over this time."""
 _BEHIND_SECONDS = 2
@@ -67,7 +68,7 @@ def summarise(reports: list[Report], now: float) -> dict[str, Any]:
     models, partitions, overall = merge_models(reports), merge_partitions(reports), _total(recent.values())
     return {
         "now": now,
-        "chart_seconds": _STEP_SECONDS * _STEPS,
+        "chart_seconds": CHART_SECONDS,
         "kafka_problem": next(filter(None, (report.kafka_problem for report in reports)), None),
         "servers": merge_servers(reports),
         "overall": _figures(overall, _RECENT_SECONDS),

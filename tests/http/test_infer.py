@@ -1,11 +1,15 @@
 """The routes under /v1 of a real worker, called with the standard library."""
 
+import base64
 import gzip
 import http.client
 import json
+import shlex
 import socket
 import struct
+import subprocess
 import time
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from types import SimpleNamespace
@@ -17,6 +21,7 @@ import pytest
 from inferstream.errors import SetupError
 from inferstream.schemas.web_config import WebConfig
 from inferstream.web.guard import Guard
+from tests.docs import blocks
 from tests.harness import load_model, wait_for
 from tests.store.kit import COLOUR, TIMES, VECTOR, Host, metric, npy, png, ref, rows_run
 
@@ -41,22 +46,29 @@ def host():
 
 
 @pytest.fixture(scope="module")
-def worker(deploy_for_module, triton, folder, host):
+def service(deploy_for_module, triton, folder, host):
     load_model(triton, "http_colour", *COLOUR)
     load_model(triton, "http_negate", {"x": ("INT8", [3])}, {"y": ("INT8", [3])}, 'return {"y": -inputs["x"]}')
     models = {
         "times": TIMES_TABLE | {"version": 1, "sha256": WEIGHTS[7:]},
         "colour": {"triton_model": "http_colour", "task": "classification"},
         "negate": {"triton_model": "http_negate"},
+        "double": TIMES_TABLE,
         "absent": {},
     }
+    web = tomllib.loads("".join(blocks("http.md", "toml")))["web"]
     aliases = {NEGATE: "negate", PICTURES: "colour", STORED: ref(INPUT), UNSTORED: ref(b"never put")}
     return deploy_for_module(
         models=models,
         limits={"memory": "32MiB", "record": "4MiB"},
         store={"url": "./store", "wait": "0s", "image_hosts": [host.address], "image_timeout": "1h"},
-        web={"infer": True, "aliases": aliases, "wait": "3s"},
-    ).start()
+        web=web | {"aliases": web["aliases"] | aliases, "wait": "3s"},
+    )
+
+
+@pytest.fixture(scope="module")
+def worker(service):
+    return service.start()
 
 
 @pytest.fixture
@@ -111,6 +123,11 @@ def test_a_request_is_answered_in_its_own_encoding(worker):
     packed = call(worker, "/v1/infer", msgpack.packb(request))
     assert packed.body == reply | {"output": {"y": tensor | {"data": struct.pack("<2f", 2, 4)}}}
     assert metric(worker, "requests_total", model="times", outcome="ok") == 2
+
+
+def test_the_manuals_call(worker):
+    command, printed = blocks("http.md", "console")[0].replace("6066", str(worker.port)).splitlines()
+    assert subprocess.check_output([*shlex.split(command)[1:], "--noproxy", "*"], text=True) == printed
 
 
 def test_a_body_may_be_chunked_or_compressed(worker):
@@ -191,6 +208,19 @@ def test_overload_is_refused_and_passes(worker, folder, pool):
     assert call(worker, "/v1/infer", body).status == 200
 
 
+def test_a_backlog_on_kafka_leaves_room_for_calls(service, worker, folder, pool):
+    with model_held(worker, folder, pool):
+        for _ in range(24):
+            service.send(times({"npy": npy(np.zeros(MiB // 8, np.float32))}))
+        share = metric(worker, "budget_bytes", pool="requests") * 3 / 4
+        wait_for(lambda: metric(worker, "budget_used_bytes", pool="requests") >= share)
+        waiting = metric(worker, "waiting", model="times")
+        calls = [pool.submit(infer, worker, times([1], deadline_ms=2**60)) for _ in range(5)]
+        wait_for(lambda: any(c.done() for c in calls) or metric(worker, "waiting", model="times") >= waiting + 5)
+    assert [call.result().status for call in calls] == [200] * 5
+    assert {reply["status"] for reply in service.replies(24)} == {"ok"}
+
+
 def test_calls_that_hang_up_or_wait_too_long_are_never_run(worker, folder, pool):
     body = json.dumps(times([1], deadline_ms=2**60)).encode()
     with model_held(worker, folder, pool) as first:
@@ -269,7 +299,8 @@ def test_bad_cortex_work(worker, change, code):
 
 def test_a_token_guards_every_route_and_a_stop_answers_every_call(deploy, folder, pool):
     worker = deploy(models={"times": TIMES_TABLE}, web={"infer": True, "token": "open-sesame"}).start()
-    for wrong in {}, {"Authorization": "Bearer open-sesam"}, {"Authorization": "Bearer é"}:
+    as_password = {"Authorization": "Basic " + base64.b64encode(b"me:open-sesame").decode()}
+    for wrong in {}, {"Authorization": "Bearer open-sesam"}, {"Authorization": "Bearer é"}, as_password:
         for path, body in ("infer", b"{}"), ("cortex", b"{}"), ("content", b"x"), ("models/times", None):
             assert call(worker, f"/v1/{path}", body, wrong).status == 401
     right = {"Authorization": "Bearer open-sesame", "Host": "worker.test"}

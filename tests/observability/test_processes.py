@@ -8,10 +8,18 @@ import urllib.request
 import psutil
 import pytest
 
+from inferstream.errors import SetupError
+from inferstream.schemas.web_config import WebConfig
+from inferstream.web.listener import open_up, reserve
 from tests.harness import wait_for
 from tests.observability.kit import measure, request
 
 TOKEN = "open-sesame"
+FROZEN_AT_BIRTH = """
+import os, runpy, signal
+os.register_at_fork(after_in_child=lambda: os.kill(os.getpid(), signal.SIGSTOP))
+runpy.run_module("inferstream", run_name="__main__")
+"""
 
 
 def children(worker):
@@ -110,12 +118,29 @@ def is_alive(process):
         return False
 
 
-def test_a_mistake_that_every_process_finds_is_one_line(deploy, double):
+def test_the_port_is_shut_while_processes_load_and_a_mistake_that_all_find_is_one_line(deploy, double):
     service = deploy(models={"double": double, "absent": {}}, topics={"replies": "observed.nowhere"})
-    worker = service.start("--processes", "2", ready=False)
+    worker = service.start("--processes", "2", ready=False, program=("-c", FROZEN_AT_BIRTH))
+    wait_for(lambda: [child.status() for child in children(worker)] == [psutil.STATUS_STOPPED] * 2)
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", worker.port))
+    for child in children(worker):
+        child.resume()
     assert worker.wait_exit() == 1
     (line,) = worker.output().splitlines()
     assert "do not exist: observed.nowhere" in line
+
+
+def test_a_port_is_ours_before_it_opens_and_free_as_soon_as_it_closes():
+    port = 0
+    for _ in range(2):
+        with reserve(WebConfig(port=port)) as listener:
+            port = listener.getsockname()[1]
+            with pytest.raises(SetupError, match="already in use"):
+                reserve(WebConfig(port=port))
+            open_up(listener)
+            with socket.create_connection(("127.0.0.1", port)):
+                listener.accept()[0].close()  # The side that closes first lingers.
 
 
 def test_a_port_in_use_is_one_line_of_json(deploy, double):

@@ -12,6 +12,7 @@ from google.protobuf import json_format
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from inferstream.local.triton import Triton
+from tests.docs import blocks
 from tests.harness import wait_for, write_model
 from tests.observability.kit import DOUBLE, request
 
@@ -54,9 +55,8 @@ def collector():
 def service(deploy_for_module, collector, tmp_path_factory):
     models = tmp_path_factory.mktemp("traced")
     write_model(models, "double", *DOUBLE)
-    settings = ["mode=opentelemetry", "level=TIMESTAMPS", "rate=0", f"opentelemetry,url={collector.url}/v1/traces"]
-    settings.append("opentelemetry,bsp_schedule_delay=50")
-    with Triton(models, arguments=[f"--trace-config={setting}" for setting in settings]) as triton:
+    arguments = blocks("monitoring.md", "sh")[0].replace("http://collector:4318", collector.url).split()
+    with Triton(models, arguments=[*arguments, "--trace-config=opentelemetry,bsp_schedule_delay=50"]) as triton:
         service = deploy_for_module(server=triton, models={"double": {}})
         environment = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url, "OTEL_SERVICE_NAME": "scoring"}
         service.start(environment=environment | {"OTEL_BSP_SCHEDULE_DELAY": "50"})
