@@ -20,10 +20,12 @@ from benchmarks.contenders import (
 )
 from benchmarks.drain import BusyDrain, Drain, Release
 from benchmarks.engines import BUSY_BATCH
+from benchmarks.floor import TritonAlone
+from benchmarks.formats import Events, Frames, MlserverRequests, RegisteredEvents, SeldonRequests
 from benchmarks.paced import Delay, Soak
 from benchmarks.tasks import Classification, ClassificationByHash, Embedding, Yolo
 from benchmarks.trial import Trial
-from benchmarks.workloads import Copies, Events, Floats, MlserverRequests, Workload
+from benchmarks.workloads import Copies, Floats, Workload
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,10 @@ def against_all(title: str, workload: Workload, shares: list[float], **ratios: f
 def against_plain(title: str, workload: Workload, ours: Inferstream = INFERSTREAM, **ratios: float) -> Case:
     """Against our own rate on the first headline workload."""
     return Case(title, {"inferstream": Drain(workload, ours), "inferstream plain": Drain(MSGPACK, INFERSTREAM)}, ratios)
+
+
+def against_triton(title: str, workload: Workload) -> Case:
+    return Case(title, {"inferstream": Drain(workload, INFERSTREAM), "triton_alone": TritonAlone(workload.model)})
 
 
 def many_against_one(title: str, interface: Interface, **ratios: float) -> Case:
@@ -157,6 +163,19 @@ SWEEP = {
         "Against a loop that only copies records",
         {"inferstream": Drain(MSGPACK, INFERSTREAM), "copy_loop": Drain(Copies(count=MSGPACK.count), HAND_LOOP)},
     ),
+    "triton-floor": against_triton("32 floats, against Triton called directly", MSGPACK),
+    "triton-floor-jpeg": against_triton("640x480 JPEG, against Triton called directly with ready tensors", JPEG),
+}
+
+FORMATS = {
+    "seldon": against_loop("Seldon's format, protobuf", SeldonRequests(count=250_000), 1),
+    "msgpack-events": against_loop("MessagePack events", Events(count=250_000, encoding="msgpack"), 0.6),
+    "avro": against_loop("Avro events", RegisteredEvents(count=80_000, kind="avro"), 1),
+    "protobuf": against_loop("Protobuf events", RegisteredEvents(count=200_000, kind="protobuf"), 0.6),
+    "frames": Case(
+        "Bare JPEG files, against the same in requests",
+        {"inferstream bare": Drain(Frames(count=JPEG.count), INFERSTREAM), "inferstream": Drain(JPEG, INFERSTREAM)},
+    ),
 }
 
 INTERFACES = {
@@ -209,6 +228,6 @@ INTERFACES = {
 
 SOAK = Case("Half of full load, for a long time", {"inferstream": Soak(MSGPACK, INFERSTREAM)}, limits={"growth": 5})
 
-MAIN, WIDE = HEADLINE | FEATURES, SWEEP | INTERFACES
+MAIN, WIDE = HEADLINE | FEATURES, SWEEP | FORMATS | INTERFACES
 CASES = MAIN | WIDE | {"soak": SOAK}
 SUITES = {"headline": HEADLINE, "main": MAIN, "wide": WIDE, "all": MAIN | WIDE}

@@ -27,13 +27,16 @@ class Deployment:
 
     rig: Rig
     workload: Workload
-    requests: str = field(default_factory=lambda: unique("requests"))
+    requests: str = ""
     name: str = field(default_factory=lambda: unique("run"))
     port: int = field(default_factory=free_port)
 
+    def __post_init__(self) -> None:
+        self.requests = self.requests or self.workload.topics(self.name)[0]
+
     @property
     def replies(self) -> list[str]:
-        first = f"{self.name}.replies"
+        first = self.workload.topics(self.name)[1]
         return [first] + [f"{first}.{n}" for n in range(1, self.workload.reply_topics)]
 
     @property

@@ -40,7 +40,7 @@ class Bench(ExitStack):
         """The model and topics for one run, with the first `backlog` requests waiting."""
         self.rig.load(workload.model)
         deployment = Deployment(self.rig, workload)
-        is_shared = backlog and workload.reply_topics == 1  # otherwise its requests name the topics of one run
+        is_shared = backlog and workload.shares_backlog
         with self.rig.topics(*deployment.replies, deployment.dead_letters, retention=retention), ExitStack() as own:
             if (workload, backlog) in self._backlogs:
                 deployment.requests = self._backlogs[workload, backlog]

@@ -63,6 +63,15 @@ class Workload:
     def verify(self, variant: int, output: Any) -> None:
         raise NotImplementedError
 
+    def topics(self, run: str) -> tuple[str, str]:
+        """The request topic and the first reply topic of a run."""
+        return f"{run}.requests", f"{run}.replies"
+
+    @property
+    def shares_backlog(self) -> bool:
+        """Whether several runs can read one request topic, since nothing ties it to their reply topics."""
+        return self.reply_topics == 1
+
     def tables(self, requests: str, replies: str) -> dict[str, Any]:
         """inferstream's configuration, but for the servers."""
         return {
@@ -176,54 +185,3 @@ class Copies(Floats):
 
     def check(self, number: int, record: Record) -> None:
         require(record == self.record(number), "no copy of the request")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Events(Floats):
-    """A company's own JSON events of 50 fields, 32 of which the model takes."""
-
-    encoding: str = "json"
-
-    @property
-    def rival_settings(self) -> dict[str, str]:
-        return {"WORKLOAD": "events"}
-
-    def tables(self, requests: str, replies: str) -> dict[str, Any]:
-        source = {"topic": requests, "start": "earliest", "model": self.model.name, "id": "id", "to": replies}
-        source["input"] = {"x": [f"feature_{n}" for n in range(self.width)]}
-        return super().tables(requests, replies) | {
-            "topics": {"requests": [], "replies": replies},
-            "sources": {"events": source},
-        }
-
-    def input(self, variant: int) -> dict[str, Any]:
-        others = {f"note_{n}": [f"text {variant}", variant * n, n % 2 == 0][n % 3] for n in range(17)}
-        return others | {f"feature_{n}": round(x, 6) for n, x in enumerate(self.x[variant].tolist())}
-
-    def value(self, number: int, replies: str) -> bytes:
-        return b'{"id": "r%d", %s' % (number, bytes(self.input_of(number))[1:])
-
-
-@dataclass(frozen=True, kw_only=True)
-class MlserverRequests(Floats):
-    """The Open Inference Protocol in JSON, whose replies take their id from the key and drop the request's headers."""
-
-    encoding: str = "json"
-
-    def tables(self, requests: str, replies: str) -> dict[str, Any]:
-        formats = {"mlserver": {"input": requests, "output": replies, "errors": f"{replies}.errors"}}
-        topics = {"requests": [], "replies": replies, "create": True}
-        return super().tables(requests, replies) | {"topics": topics, "formats": formats}
-
-    def input(self, variant: int) -> dict[str, Any]:
-        return {
-            "inputs": [{"name": "x", "datatype": "FP32", "shape": [1, self.width], "data": self.x[variant].tolist()}]
-        }
-
-    def record(self, number: int, replies: str = "") -> Record:
-        return Record(bytes(self.input_of(number)), self.key(number), [("mlserver-model", self.model.name.encode())])
-
-    def check(self, number: int, record: Record) -> None:
-        reply = self._codec.decode(record.value)
-        require(reply["id"] == f"k{number}", "wrong id")
-        require_close(values_of(reply["outputs"][0]), self.y[None, number % self.variants])

@@ -8,13 +8,13 @@ import io
 import json
 import os
 from collections.abc import Sequence
-from operator import itemgetter
 from typing import Any
 
 import msgpack
 import numpy as np
 import tritonclient.grpc as triton
 from PIL import Image
+from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 from tritonclient.utils import np_to_triton_dtype
 
 BOOTSTRAP, TRITON, REQUESTS, REPLIES, GROUP, MODEL, WORKLOAD = (
@@ -22,7 +22,6 @@ BOOTSTRAP, TRITON, REQUESTS, REPLIES, GROUP, MODEL, WORKLOAD = (
 )
 BATCH, UINT8 = int(os.environ["BATCH"]), bool(os.getenv("UINT8"))
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
-FEATURES = itemgetter(*(f"feature_{n}" for n in range(32)))
 
 client = triton.InferenceServerClient(TRITON)
 
@@ -40,10 +39,16 @@ def answer_json(values: Sequence[bytes]) -> list[bytes]:
     return [json.dumps(reply(r, {"y": tensor(row)})).encode() for r, row in zip(requests, rows, strict=True)]
 
 
-def answer_events(values: Sequence[bytes]) -> list[bytes]:
-    events = [json.loads(value) for value in values]
-    rows = infer(x=np.array([FEATURES(event) for event in events], np.float32)).as_numpy("y").tolist()
-    return [json.dumps(reply(e, {"y": tensor(row)})).encode() for e, row in zip(events, rows, strict=True)]
+def answer_seldon(values: Sequence[bytes]) -> list[bytes]:
+    requests = [ModelInferRequest.FromString(value) for value in values]
+    x = np.frombuffer(b"".join(r.raw_input_contents[0] for r in requests), np.float32).reshape(len(requests), -1)
+    y = ModelInferResponse.InferOutputTensor(name="y", datatype="FP32", shape=[1, 4])
+    return [
+        ModelInferResponse(
+            model_name=MODEL, model_version="1", id=r.id, outputs=[y], raw_output_contents=[row.tobytes()]
+        ).SerializeToString()
+        for r, row in zip(requests, infer(x=x).as_numpy("y"), strict=True)
+    ]
 
 
 def answer_image(values: Sequence[bytes]) -> list[bytes]:
@@ -90,5 +95,7 @@ if WORKLOAD == "yolo":
     from work_yolo import answer
 elif WORKLOAD == "text":
     from work_text import answer
+elif WORKLOAD == "events":
+    from work_events import answer
 else:
     answer = globals()[f"answer_{WORKLOAD}"]
