@@ -6,3 +6,8 @@ class SetupError(Exception):
 
     Commands print it as one line and exit with status 1.
     """
+
+
+def one_line(text: object) -> str:
+    """Another program's words, fit to be part of a message."""
+    return " ".join(str(text).split())

@@ -8,7 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from inferstream import plugins
-from inferstream.errors import SetupError
+from inferstream.errors import SetupError, one_line
 
 log = logging.getLogger(__name__)
 
@@ -83,4 +83,4 @@ def tokens_of(provider: str) -> Tokens:
 
 
 def _fault(text: str) -> SetupError:
-    return SetupError(f"kafka.sasl.token_provider: {' '.join(text.split())}")
+    return SetupError(f"kafka.sasl.token_provider: {one_line(text)}")

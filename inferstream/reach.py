@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from inferstream.schemas.kafka_config import KafkaConfig
+from inferstream.schemas.triton_config import TritonConfig
 
 # In OpenSSL's words. Other alerts can come from a server that is stopping.
 _REFUSING_ALERT = re.compile(
@@ -30,9 +31,9 @@ class Obstacle(NamedTuple):
 
 def why_kafka_fails(kafka: KafkaConfig, error: object = "it timed out") -> str:
     """The cause and the remedy, once a client of either library has given up with `error`. It blocks for a moment."""
-    tls, obstacles = kafka.tls_in_use, {}
+    obstacles = {}
     for server in kafka.servers:
-        if not (found := obstacle("kafka", server, 9092, tls.context() if tls else None)):
+        if not (found := kafka_obstacle(kafka, server)):
             return _log_in(kafka, server) or f"Kafka at {server} answers now, but a call failed: {error}"
         obstacles[server] = found
     server = max(obstacles, key=lambda server: obstacles[server].is_certain)
@@ -57,7 +58,17 @@ def refusal_in(error: str, kafka: KafkaConfig) -> str | None:
     return f"Kafka refused the login ({refused[1]}); {remedy}"
 
 
-def obstacle(
+def kafka_obstacle(kafka: KafkaConfig, address: str) -> Obstacle | None:
+    tls = kafka.tls_in_use
+    return _obstacle("kafka", address, 9092, tls.context() if tls else None)
+
+
+def triton_obstacle(triton: TritonConfig, address: str) -> Obstacle | None:
+    tls = triton.tls_in_use
+    return _obstacle("triton", address, 443, tls.context() if tls else None, tls.server_name if tls else None)
+
+
+def _obstacle(
     table: str, address: str, port: int, tls: ssl.SSLContext | None, name: str | None = None
 ) -> Obstacle | None:
     """What stands between us and `address`, as far as TCP and TLS go. It sends nothing but a handshake."""

@@ -1,12 +1,16 @@
 """`inferstream init` and `inferstream doctor`. What needs credentials is in tests/security."""
 
 import json
+import os
 import re
+import signal
+import time
 import tomllib
 
 import pytest
 from click.testing import CliRunner
 
+from inferstream import doctor
 from inferstream.cli import main
 from inferstream.config import load_config
 from inferstream.local.process import HOST, free_port
@@ -130,6 +134,23 @@ def test_every_fault_is_found_in_one_run_each_with_its_remedy(deploy, server, tm
         for subject in expected
         if not re.match(expected[subject], findings.get(subject, ""))
     } == {}
+
+
+def test_a_coordinator_that_is_slow_is_a_fault_and_no_crash(deploy, server, kafka, monkeypatch):
+    service = deploy(server=server, models={"fraud": {}})
+    service.write_config()
+    findings = doctor.examine(service.config)
+    for _ in range(3):
+        next(finding for finding in findings if finding.subject.startswith("topic"))
+    monkeypatch.setattr("inferstream.doctor.kafka._PATIENCE_SECONDS", 0.3)
+    os.kill(kafka.nodes[0].pid, signal.SIGSTOP)
+    try:
+        group = next(findings)
+    finally:
+        os.kill(kafka.nodes[0].pid, signal.SIGCONT)
+    time.sleep(0.3)  # for the answer that comes too late
+    assert (group.status, group.subject) == ("fault", f"group {service.name}")
+    assert {finding.status for finding in findings} <= {"ok", "warning"}
 
 
 def test_servers_that_are_down_are_both_named(tmp_path):

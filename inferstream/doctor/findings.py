@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from inferstream.errors import one_line
+
 
 class Finding(Struct, frozen=True):
     """A `fault` keeps requests from being answered. A `warning` may be meant."""
@@ -19,11 +21,11 @@ def ok(subject: str, message: str) -> Finding:
 
 
 def warning(subject: str, message: object) -> Finding:
-    return Finding("warning", subject, " ".join(str(message).split()))
+    return Finding("warning", subject, one_line(message))
 
 
 def fault(subject: str, message: object) -> Finding:
-    return Finding("fault", subject, " ".join(str(message).split()))
+    return Finding("fault", subject, one_line(message))
 
 
 def counted(number: int, noun: str) -> str:

@@ -11,7 +11,7 @@ from confluent_kafka.admin import AclOperation, AdminClient, ConfigResource, Res
 
 from inferstream.doctor.findings import Finding, counted, fault, ok, warning
 from inferstream.errors import SetupError
-from inferstream.reach import obstacle, why_kafka_fails
+from inferstream.reach import kafka_obstacle, why_kafka_fails
 from inferstream.schemas.config import Config
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.streams.clients import client_options, consumer_options, result_of
@@ -25,9 +25,8 @@ def check_kafka(config: Config, routes: Mapping[str, Route]) -> Iterator[Finding
     kafka = config.kafka
     try:
         consumer_options(kafka, {})  # Some raw options are wrong only for a consumer.
-        tls = kafka.tls_in_use
-        obstacles = (obstacle("kafka", server, 9092, tls.context() if tls else None) for server in kafka.servers)
-        if all(obstacles):  # A client would take until its time-out to say less.
+        # A client would take until its time-out to say less.
+        if all(kafka_obstacle(kafka, server) for server in kafka.servers):
             raise SetupError(why_kafka_fails(kafka))
         cluster = _Cluster(config, routes)
         yield from cluster.check_brokers()
@@ -62,10 +61,7 @@ class _Cluster:
             yield warning("kafka", "the login crosses the network unencrypted; use a listener with TLS")
         for broker in brokers:
             address = f"[{broker.host}]:{broker.port}" if ":" in broker.host else f"{broker.host}:{broker.port}"
-            tls = kafka.tls_in_use
-            if address not in kafka.servers and (
-                found := obstacle("kafka", address, 0, tls.context() if tls else None)
-            ):
+            if address not in kafka.servers and (found := kafka_obstacle(kafka, address)):
                 problem = found.text.partition("; ")[0]
                 yield fault(f"broker {broker.id}", f"{address} {problem}; check its `advertised.listeners`")
 
@@ -95,6 +91,9 @@ class _Cluster:
         subject, denied = f"group {name}", "it may not be joined; grant Read on it"
         try:
             group = self._describe_group(name)
+        except TimeoutError:
+            yield fault(subject, "its coordinator does not answer; check that all brokers are up and in reach")
+            return
         except KafkaException as exception:
             if exception.args[0].code() == KafkaError.GROUP_AUTHORIZATION_FAILED:
                 yield fault(subject, denied)
@@ -115,11 +114,12 @@ class _Cluster:
         """A new cluster sets up its coordinators when it is first asked for one."""
         give_up_at = time.monotonic() + _PATIENCE_SECONDS
         while True:
+            # librdkafka aborts the process if its own time-out ends this call, so ours must come first.
             asked = self._admin.describe_consumer_groups(
-                [name], include_authorized_operations=True, request_timeout=_PATIENCE_SECONDS
+                [name], include_authorized_operations=True, request_timeout=3600
             )
             try:
-                return self._wait(asked[name])
+                return asked[name].result(_PATIENCE_SECONDS)
             except KafkaException as exception:
                 if "COORDINATOR" not in exception.args[0].name() or time.monotonic() > give_up_at:
                     raise

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Collection, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from tritonclient.grpc import service_pb2
 
@@ -14,7 +14,7 @@ from inferstream.schemas.config import Config
 from inferstream.schemas.signature import Signature
 from inferstream.schemas.units import MiB
 from inferstream.triton.access import check_access
-from inferstream.triton.control import Control, NoSuchModel
+from inferstream.triton.control import Control, NoSuchModel, loaded
 from inferstream.triton.endpoint import Endpoint
 from inferstream.triton.errors import TritonError
 from inferstream.triton.shared_memory import WORTHWHILE, Region
@@ -25,26 +25,24 @@ def check_triton(
 ) -> Iterator[Finding]:
     """Adds to `signatures` those of the models that can be served."""
     try:
-        with closing(Endpoint(url, config.triton)) as endpoint, Control(url, config.triton) as control:
-            check_access(endpoint, config.triton)
+        with Control(url, config.triton) as control:
+            check_access(control.endpoint, config.triton)
             health = control.health()
             if not health.live:
                 raise SetupError(health.reason)
             yield ok("triton", f"version {health.version} at {url}; {'TLS' if config.triton.tls_in_use else 'no TLS'}")
             for name in models:
-                yield _check_model(name, config, endpoint, control, signatures)
+                yield _check_model(name, config, control, signatures)
             if config.triton.shared_memory:
-                yield _check_shared_memory(endpoint, config)
+                yield _check_shared_memory(control.endpoint, config)
     except SetupError as error:
         yield fault("triton", error)
 
 
-def _check_model(
-    name: str, config: Config, endpoint: Endpoint, control: Control, signatures: dict[str, Signature]
-) -> Finding:
+def _check_model(name: str, config: Config, control: Control, signatures: dict[str, Signature]) -> Finding:
     model = config.models[name]
-    subject = f"model {name}" + (f" at {endpoint.url}" if len(config.triton.url) > 1 else "")
-    replica = Replica(name, model, endpoint, config.limits)
+    subject = f"model {name}" + (f" at {control.url}" if len(config.triton.url) > 1 else "")
+    replica = Replica(name, model, control.endpoint, config.limits)
     try:
         replica.probe()
     except SetupError as error:
@@ -57,15 +55,14 @@ def _check_model(
 
 
 def _why_absent(name: str, config: Config, control: Control, problem: str) -> str:
-    in_triton = config.models[name].triton_model or name
     try:
-        states = control.versions(in_triton)
+        states = control.versions(config.in_triton(name))
     except NoSuchModel as error:
         return f"{error}; put it in the model repository, or set `triton_model`"
     except SetupError:  # The index may be restricted.
         states = []
-    if loaded := [str(state.version) for state in states if state.state == "READY"]:
-        return f"{problem}, only {', '.join(loaded)}; change `version`, or the model's version_policy"
+    if versions := loaded(states):
+        return f"{problem}, only {', '.join(map(str, versions))}; change `version`, or the model's version_policy"
     if reasons := {state.reason for state in states} - {"", "unloaded"}:
         return f"{problem}: {min(reasons)}; mend that, then run `inferstream models load {name}`"
     return f"{problem}; run `inferstream models load {name}`"

@@ -106,6 +106,10 @@ class Config(Struct, frozen=True, kw_only=True):
         seldon = self.formats.seldon
         return [] if seldon is None else self.tensor_models if seldon.models is None else seldon.models
 
+    def in_triton(self, name: str) -> str:
+        """What Triton calls the model of the table `name`. Any other name is Triton's already."""
+        return (self.models[name].triton_model if name in self.models else None) or name
+
     def allows_reply_to(self, topic: str) -> bool:
         patterns = [self.topics.replies, *self.topics.allowed_replies]
         return topic not in self.reserved_topics and any(fnmatchcase(topic, pattern) for pattern in patterns)

@@ -4,8 +4,8 @@ import re
 
 from tritonclient.grpc import service_pb2
 
-from inferstream.errors import SetupError
-from inferstream.reach import obstacle
+from inferstream.errors import SetupError, one_line
+from inferstream.reach import triton_obstacle
 from inferstream.schemas.triton_config import TritonConfig
 from inferstream.triton.endpoint import Endpoint
 from inferstream.triton.errors import TritonError, Unavailable
@@ -19,7 +19,7 @@ def check_access(endpoint: Endpoint, config: TritonConfig) -> None:
         # Triton can restrict inference alone. A call that names no model runs nothing.
         endpoint.rpc("ModelInfer", service_pb2.ModelInferRequest(), 2)
     except Unavailable as error:
-        if refusal := explain(endpoint.url, config, " ".join(str(error).split())):
+        if refusal := explain(endpoint.url, config, one_line(error)):
             raise SetupError(refusal) from None
     except TritonError:
         pass
@@ -32,6 +32,5 @@ def explain(url: str, config: TritonConfig, failure: str) -> str | None:
         return f"Triton at {url} refused the call ({failure}); check `triton.headers`" if is_denied else None
     if "Connection refused" in failure or "/" in url:  # down, or no host and port
         return None
-    tls = config.tls_in_use
-    found = obstacle("triton", url, 443, tls.context() if tls else None, tls.server_name if tls else None)
+    found = triton_obstacle(config, url)
     return f"Triton at {url} {found.text}" if found and found.is_certain else None

@@ -1,4 +1,4 @@
-"""Model management on one Triton server. Each failure is a `SetupError` that says which kind it is."""
+"""Model management on one Triton server. Each failure is a `SetupError` with its remedy."""
 
 import time
 from typing import Any, Self
@@ -6,7 +6,7 @@ from typing import Any, Self
 from msgspec import Struct
 from tritonclient.grpc import service_pb2
 
-from inferstream.errors import SetupError
+from inferstream.errors import SetupError, one_line
 from inferstream.schemas.names import unknown
 from inferstream.schemas.signature import Signature
 from inferstream.schemas.triton_config import TritonConfig
@@ -15,7 +15,6 @@ from inferstream.triton.endpoint import Endpoint
 from inferstream.triton.errors import TritonError, Unavailable
 
 _QUICK_SECONDS, _LOAD_SECONDS = 10, 600
-NOT_LOADED = "NOT_LOADED"
 
 
 class ServerDown(SetupError):
@@ -23,10 +22,6 @@ class ServerDown(SetupError):
 
 
 class NoSuchModel(SetupError):
-    pass
-
-
-class ControlOff(SetupError):
     pass
 
 
@@ -39,6 +34,10 @@ class ModelState(Struct, frozen=True):
     reason: str
 
 
+def loaded(states: list[ModelState]) -> list[int]:
+    return [state.version or 0 for state in states if state.state == "READY"]
+
+
 class Health(Struct, frozen=True):
     live: bool
     ready: bool
@@ -49,7 +48,7 @@ class Health(Struct, frozen=True):
 class Control:
     def __init__(self, url: str, config: TritonConfig) -> None:
         self.url, self._config = url, config
-        self._endpoint = Endpoint(url, config)
+        self.endpoint = Endpoint(url, config)
 
     def health(self) -> Health:
         try:
@@ -63,7 +62,7 @@ class Control:
     def index(self) -> list[ModelState]:
         models = self._call("RepositoryIndex", service_pb2.RepositoryIndexRequest()).models
         states = [
-            ModelState(m.name, int(m.version) if m.version else None, m.state or NOT_LOADED, " ".join(m.reason.split()))
+            ModelState(m.name, int(m.version) if m.version else None, m.state or "NOT_LOADED", one_line(m.reason))
             for m in models
         ]
         return sorted(states, key=lambda state: (state.name, state.version or 0))
@@ -76,7 +75,7 @@ class Control:
 
     def signature(self, model: str, version: int) -> Signature:
         try:
-            return self._endpoint.signature(model, str(version))
+            return self.endpoint.signature(model, str(version))
         except TritonError as error:
             raise SetupError(f"Triton at {self.url} cannot describe {model}, version {version}: {error}") from error
 
@@ -101,21 +100,21 @@ class Control:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._endpoint.close()
+        self.endpoint.close()
 
     def _call(self, method: str, request: Any, timeout: float = _QUICK_SECONDS) -> Any:
         try:
-            return self._endpoint.rpc(method, request, timeout)
+            return self.endpoint.rpc(method, request, timeout)
         except TritonError as error:
-            text = " ".join(str(error).split())
+            text = one_line(error)
             if refusal := explain(self.url, self._config, text):
                 raise SetupError(refusal) from error
             # Triton gives this the status of an outage, and blames polling even where there is none.
             if "explicit model load / unload is not allowed" in text:
-                raise ControlOff(
+                raise SetupError(
                     f"explicit control is off in Triton at {self.url}; start it with --model-control-mode=explicit"
                 ) from error
-            if isinstance(error, Unavailable) and not (method != "ServerLive" and self._answers()):
+            if isinstance(error, Unavailable) and (method == "ServerLive" or not self._answers()):
                 raise ServerDown(
                     f"Triton at {self.url} is down or unreachable; start it, or check its gRPC port ({text})"
                 ) from error
@@ -124,7 +123,7 @@ class Control:
     def _answers(self) -> bool:
         """Tells a server that is down from one that refuses or is slow."""
         try:
-            self._endpoint.rpc("ServerLive", service_pb2.ServerLiveRequest())
+            self.endpoint.rpc("ServerLive", service_pb2.ServerLiveRequest())
         except TritonError:
             return False
         return True
