@@ -1,5 +1,6 @@
-"""Reads `inferstream.toml` and the environment variables that override it."""
+"""Between TOML and the typed configuration, with the environment variables that override it."""
 
+import json
 import os
 import re
 import tomllib
@@ -32,21 +33,46 @@ class _Surroundings(NamedTuple):
         return self.folder / os.path.expanduser(text)  # noqa: PTH111 (pathlib raises for a user who is unknown)
 
 
-def load_config(path: str | Path = "inferstream.toml", environment: Mapping[str, str] = os.environ) -> Config:
-    """Reads a configuration, in which `INFERSTREAM_KAFKA__GROUP` overrides `group` under `[kafka]`, and so on."""
-    path = Path(path)
-    try:
-        tables = tomllib.loads(path.read_text("utf-8-sig"))
-    except OSError as error:
-        remedy = "name the configuration with --config, or write one with `inferstream init`"
-        raise SetupError(f"cannot read {path}: {error.strerror}; {remedy}") from error
-    except (ValueError, RecursionError) as error:
-        raise SetupError(f"{path} is not TOML in UTF-8: {error}") from None
+def load_config(
+    path: str | Path = "inferstream.toml",
+    environment: Mapping[str, str] = os.environ,
+    flags: Mapping[str, str | None] = {},
+) -> Config:
+    """Reads a configuration, in which `INFERSTREAM_KAFKA__GROUP` overrides `group` under `[kafka]`, and so on.
+
+    `flags`, by dotted key, override both, and are checked like the rest.
+    """
+    tables = read_toml(Path(path), "; name the configuration with --config, or write one with `inferstream init`")
     for variable, text in environment.items():
         # Kubernetes sets variables such as INFERSTREAM_PORT for a service of that name; they have no "__".
         if variable.startswith(_PREFIX) and "__" in variable:
             _override(tables, variable.removeprefix(_PREFIX).lower().split("__"), text)
-    return _parse(tables, Config, _Surroundings(path.absolute().parent, environment), "")
+    for key, flag in flags.items():
+        if flag:
+            _override(tables, key.split("."), flag)
+    return _parse(tables, Config, _Surroundings(Path(path).absolute().parent, environment), "")
+
+
+def read_toml(path: Path, remedy: str = "") -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}{remedy}") from error
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{path} is not TOML in UTF-8: {error}") from None
+
+
+def inline_toml(value: object) -> str:
+    """For a file that people will edit. TOML libraries write only whole documents, without comments."""
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{toml_key(key)} = {inline_toml(item)}" for key, item in value.items()) + " }"
+    if isinstance(value, list):
+        return f"[{', '.join(map(inline_toml, value))}]"
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def toml_key(key: str) -> str:
+    return key if re.fullmatch(r"[\w-]+", key, re.ASCII) else inline_toml(key)
 
 
 def parse(value: Any, schema: type[T], folder: Path, key: str = "") -> T:

@@ -9,7 +9,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -24,8 +23,9 @@ from inferstream.local.process import Process
 from inferstream.schemas.config import Config
 from inferstream.schemas.model_config import ModelConfig
 from tests.codecs.kit import photograph
+from tests.docs import ROOT, blocks
+from tests.harness import wait_for
 
-ROOT = Path(__file__).parent.parent
 DEPLOY = ROOT / "deploy"
 ANY_PORTS = ["--kafka-port=0", "--triton-port=0", "--web-port=0"]
 
@@ -69,13 +69,6 @@ class Command:
             self.process.kill()
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 @pytest.mark.timeout(900)  # the first run downloads
 def test_the_demo_answers_rightly_and_leaves_nothing(tmp_path):
     meant_for_a_deployment = {"INFERSTREAM_TOPICS__REPLIES": "elsewhere"}
@@ -102,6 +95,8 @@ def test_dev_serves_a_users_repository_until_ctrl_c(tmp_path):
     (tmp_path / "settings/mine.py").write_text("from inferstream.codecs.tensor import TensorCodec as Mine")
     (tmp_path / "settings/mine.toml").write_text(
         '[kafka]\nbootstrap_servers = "127.0.0.1:1"\n[topics]\nreplies = "answers"\n'
+        '[kafka.sasl]\nmechanism = "PLAIN"\nusername = "u"\npassword = { env = "ONLY_IN_PRODUCTION" }\n'
+        '[schema_registry]\npassword = { file = "mine.py" }\noptions = { ssl.ca.location = { env = "PATH" } }\n'
         '[models.alias]\ntriton_model = "softmax"\ncodec = "./mine.py:Mine"\n'
     )
     arguments = "--repository", "models", "--config", "settings/mine.toml", *ANY_PORTS
@@ -131,7 +126,7 @@ def test_dev_serves_a_users_repository_until_ctrl_c(tmp_path):
 
 @pytest.mark.timeout(900)
 def test_dev_answers_the_readmes_producer_and_takes_a_phones_photograph(tmp_path):
-    producer = re.search("```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    producer = blocks(ROOT / "README.md", "python")[0]
     photograph("coffee.png").save(small := tmp_path / "small.jpg")
     photograph("coffee.png", (4032, 3024)).save(large := tmp_path / "large.jpg", quality=98)
     assert large.stat().st_size > 2**21

@@ -115,6 +115,12 @@ def test_a_server_that_is_down_does_not_hide_the_others(fixed, down, monkeypatch
     assert "cannot read absent.toml" in run("models", "list", "--config", "absent.toml").stderr
 
 
+def test_an_address_in_url_is_checked_like_one_in_the_file(down, monkeypatch):
+    monkeypatch.setenv("INFERSTREAM_TRITON__HEADERS__AUTHORIZATION", "meant for the Triton on this host")
+    assert "takes the gRPC port" in run("models", "--url", f"http://{down}").stderr
+    assert "unencrypted" in run("models", "--url", f"ipv4:{down}").stderr  # which passes for another host
+
+
 @pytest.mark.parametrize(
     ("inputs", "output", "fit", "misfit"),
     [

@@ -4,13 +4,13 @@ Shapes do not tell what a model means or how it was trained. So a model gets the
 and each other task that fits it is offered in comments.
 """
 
-import json
 import re
 import secrets
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from inferstream.codecs.fitting import Fit, fitting_codecs
+from inferstream.config import inline_toml, toml_key
 from inferstream.errors import SetupError
 from inferstream.schemas.config import Config
 from inferstream.schemas.signature import Signature
@@ -104,12 +104,11 @@ def _offer(fit: Fit) -> Iterator[str]:
 
 
 def _header(name: str) -> str:
-    return f"[models.{name if re.fullmatch('[A-Za-z0-9_-]+', name) else _value(name)}]"
+    return f"[models.{toml_key(name)}]"
 
 
 def _value(value: object) -> str:
-    """JSON's strings and lists of them are TOML too."""
-    return json.dumps(value[0] if isinstance(value, list) and len(value) == 1 else value, ensure_ascii=False)
+    return inline_toml(value[0] if isinstance(value, list) and len(value) == 1 else value)
 
 
 def _comment(text: str) -> str:

@@ -13,11 +13,12 @@ from inferstream.errors import SetupError
 
 T = TypeVar("T")
 
+DEFAULT_CONFIG = Path("inferstream.toml")
 config_option = click.option(
     "--config",
     "config_path",
     type=click.Path(dir_okay=False, path_type=Path),
-    default="inferstream.toml",
+    default=DEFAULT_CONFIG,
     show_default=True,
     help="The configuration file.",
 )

@@ -24,7 +24,6 @@ def command() -> None:
     check_machine()
     from rich.console import Console
 
-    from inferstream.config import load_config
     from inferstream.local.process import interrupt_on_signals
     from inferstream.local.stack import local_stack
     from inferstream.local.tour import take_tour
@@ -32,7 +31,7 @@ def command() -> None:
     interrupt_on_signals()
     console = Console(highlight=False)
     with local_stack() as stack:
-        tour = take_tour(load_config(stack.worker.config, {}))
+        tour = take_tour(stack.worker.settings())
         _show_photographs(console, tour)
         _show_sentences(console, tour)
         _show_mistake(console, tour)

@@ -74,10 +74,9 @@ def command(repository: Path | None, config: Path | None, **ports: int) -> None:
 
 
 def _guide(stack: "Stack") -> str:
-    from inferstream.config import load_config
     from inferstream.local.examples import example
 
-    config = load_config(stack.worker.config, {})
+    config = stack.worker.settings()
     chosen = example(config, stack.triton)
     send = ["inferstream", "send", "--config", str(stack.worker.config), chosen.model, chosen.file]
     return _GUIDE.format(

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from inferstream.cli import DEFAULT_CONFIG
 from inferstream.errors import SetupError
 
 
@@ -13,7 +14,7 @@ from inferstream.errors import SetupError
     "--config",
     "path",
     type=click.Path(dir_okay=False, readable=False, allow_dash=True, path_type=Path),
-    default="inferstream.toml",
+    default=DEFAULT_CONFIG,
     help="The file to write, or - for standard output.",
 )
 @click.option("--triton", metavar="HOST:PORT", show_default="127.0.0.1:8001", help="Triton's gRPC address.")
@@ -33,8 +34,7 @@ def command(path: Path, triton: str | None, kafka: str | None, force: bool) -> N
     from inferstream.catalog.starter import draft
     from inferstream.config import load_config
 
-    given = {"INFERSTREAM_TRITON__URL": triton, "INFERSTREAM_KAFKA__BOOTSTRAP_SERVERS": kafka}
-    config = load_config(os.devnull, {**os.environ, **{name: value for name, value in given.items() if value}})
+    config = load_config(os.devnull, flags={"triton.url": triton, "kafka.bootstrap_servers": kafka})
     text, models = draft(config, path.absolute().parent.name)
     if not is_file:
         return click.echo(text, nl=False)

@@ -3,14 +3,14 @@
 import json
 import os
 from collections.abc import Callable
-from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 from click.core import ParameterSource
 
-from inferstream.cli import config_option
+from inferstream.cli import DEFAULT_CONFIG, config_option
+from inferstream.cli._text import print_table
 from inferstream.errors import SetupError
 
 if TYPE_CHECKING:
@@ -23,6 +23,10 @@ _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON 
 _url_option = click.option("--url", metavar="HOST:PORT", help="Triton's gRPC address, in place of those configured.")
 
 
+def _server_options(function: Callable[..., None]) -> Callable[..., None]:
+    return config_option(_url_option(_json_option(function)))
+
+
 def _given(name: str) -> Any:
     """An option's value, whether it was written before the subcommand or after."""
     context = click.get_current_context()
@@ -33,23 +37,11 @@ def _given(name: str) -> Any:
 
 
 def _print_table(rows: list[Row]) -> None:
-    from rich.console import Console
-    from rich.table import Table
-
     if not rows:
-        click.echo("There are no models.", err=True)
-        return
+        return click.echo("There are none.", err=True)
     columns = [key for key in rows[0] if key != "server" or len({row[key] for row in rows}) > 1]
-    table = Table(*map(str.upper, columns), box=None, pad_edge=False)
-    for column in table.columns:
-        column.overflow = "fold"
-    for row in rows:
-        table.add_row(*(_cell(row[key]) for key in columns))
-    console = Console(markup=False, highlight=False, emoji=False)
-    console.width = console.width if console.is_terminal else 10_000  # a pipe gets one line a row
-    with console.capture() as capture:
-        console.print(table)
-    click.echo("\n".join(map(str.rstrip, capture.get().splitlines())))
+    cells = [[_cell(row[key]) for key in columns] for row in rows]
+    print_table([list(map(str.upper, columns)), *cells], align="<" * len(columns))
 
 
 def _cell(value: Any) -> str:
@@ -65,87 +57,69 @@ def _print(rows: list[Row], as_text: Callable[[list[Row]], None] = _print_table)
         as_text(rows)
 
 
-def _on_each_server(
-    as_text: Callable[[list[Row]], None] = _print_table,
-) -> Callable[[Callable[..., list[Any]]], Callable[..., None]]:
-    """Makes a command of a function that takes one server. A server that fails does not keep it from the others."""
+def _ask_each_server(
+    ask: Callable[["Control", "Config"], list[Any]], as_text: Callable[[list[Row]], None] = _print_table
+) -> list[Row]:
+    """Prints the answers. A server that fails does not keep the others from being asked."""
+    import msgspec
 
-    def decorate(ask: Callable[..., list[Any]]) -> Callable[..., None]:
-        @config_option
-        @_url_option
-        @_json_option
-        @wraps(ask)
-        def run(config_path: Path, url: str | None, as_json: bool, **arguments: str) -> None:
-            import msgspec
+    from inferstream.config import load_config
+    from inferstream.triton.control import Control
 
-            from inferstream.config import load_config
-            from inferstream.triton.control import Control
-
-            config = load_config(_given("config_path") or (config_path if config_path.exists() else os.devnull))
-            servers = [_given("url")] if _given("url") else config.triton.url
-            rows, failures = [], []
-            for server in servers:
-                try:
-                    with Control(server, config.triton) as control:
-                        answers = msgspec.to_builtins(ask(control, config, **arguments))
-                    rows += [{"server": server, **answer} for answer in answers]
-                except SetupError as error:
-                    failures.append(str(error))
-            if len(failures) < len(servers):
-                _print(rows, as_text)
-            if failures:
-                raise SetupError("\n".join(failures))
-            if any(row.get("ready") is False for row in rows):
-                raise SystemExit(1)
-
-        return run
-
-    return decorate
-
-
-def _in_triton(config: "Config", name: str) -> str:
-    return (config.models[name].triton_model if name in config.models else None) or name
+    path = _given("config_path") or (DEFAULT_CONFIG if DEFAULT_CONFIG.exists() else os.devnull)
+    config = load_config(path, flags={"triton.url": _given("url")})
+    rows, failures = [], []
+    for server in config.triton.url:
+        try:
+            with Control(server, config.triton) as control:
+                rows += [{"server": server, **answer} for answer in msgspec.to_builtins(ask(control, config))]
+        except SetupError as error:
+            failures.append(str(error))
+    if len(failures) < len(config.triton.url):
+        _print(rows, as_text)
+    if failures:
+        raise SetupError("\n".join(failures))
+    return rows
 
 
 @click.group(invoke_without_command=True)
-@config_option
-@_url_option
-@_json_option
-@click.pass_context
-def command(context: click.Context, /, **_: Any) -> None:
+@_server_options
+def command(**_: Any) -> None:
     """List, inspect, load and unload Triton's models."""
+    context = click.get_current_context()
     if not context.invoked_subcommand:
         context.invoke(list_models)
 
 
 @command.command("list")
-@_on_each_server()
-def list_models(control: "Control", config: "Config") -> list[Any]:
+@_server_options
+def list_models(**_: Any) -> None:
     """List each version of each model, with its state and the reason for it."""
-    return control.index()
+    _ask_each_server(lambda control, _: control.index())
 
 
 @command.command()
-@_on_each_server()
-def status(control: "Control", config: "Config") -> list[Any]:
+@_server_options
+def status(**_: Any) -> None:
     """Say whether each server is live and ready. Exits with 1 unless all are."""
-    return [control.health()]
+    if not all(health["ready"] for health in _ask_each_server(lambda control, _: [control.health()])):
+        raise SystemExit(1)
 
 
 @command.command()
 @click.argument("name")
-@_on_each_server()
-def load(control: "Control", config: "Config", name: str) -> list[Any]:
+@_server_options
+def load(name: str, **_: Any) -> None:
     """Load a model, or take up its new versions without interrupting it."""
-    return control.load(_in_triton(config, name))
+    _ask_each_server(lambda control, config: control.load(config.in_triton(name)))
 
 
 @command.command()
 @click.argument("name")
-@_on_each_server()
-def unload(control: "Control", config: "Config", name: str) -> list[Any]:
+@_server_options
+def unload(name: str, **_: Any) -> None:
     """Unload all versions of a model. Its requests wait until it is loaded again."""
-    return control.unload(_in_triton(config, name))
+    _ask_each_server(lambda control, config: control.unload(config.in_triton(name)))
 
 
 def _print_details(models: list[Row]) -> None:
@@ -182,25 +156,12 @@ def _print_details(models: list[Row]) -> None:
 
 @command.command()
 @click.argument("name")
-@_on_each_server(_print_details)
-def show(control: "Control", config: "Config", name: str) -> list[Any]:
+@_server_options
+def show(name: str, **_: Any) -> None:
     """Show a model's versions and signature, and which codecs fit it."""
-    from inferstream.codecs.fitting import fitting_codecs, why_unfit
+    from inferstream.catalog.details import details_of
 
-    name = _in_triton(config, name)
-    versions = control.versions(name)
-    details: Row = {"name": name, "versions": versions, "signature": None, "fits": [], "configured": {}}
-    if ready := [state.version or 0 for state in versions if state.state == "READY"]:
-        details["signature"] = signature = control.signature(name, max(ready))
-        details["fits"] = fitting_codecs(signature)
-        details["configured"] = {
-            table: why_unfit(model, signature, config.limits)
-            if model.version in (None, *ready)
-            else f"its version {model.version} is not loaded"
-            for table, model in config.models.items()
-            if _in_triton(config, table) == name
-        }
-    return [details]
+    _ask_each_server(lambda control, config: [details_of(name, control, config)], _print_details)
 
 
 @command.command()

@@ -3,7 +3,6 @@
 import os
 import sys
 import time
-import tomllib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -16,19 +15,19 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from inferstream.config import load_config
+from inferstream.config import load_config, parse, read_toml
 from inferstream.errors import SetupError
 from inferstream.local import kafka, models, triton
 from inferstream.local.process import HOST, Process, Server, free_port
 from inferstream.local.progress import Steps
-from inferstream.schemas.config import Limits
-from inferstream.schemas.units import Location
+from inferstream.schemas.config import Config, Limits
+from inferstream.schemas.units import Location, Secret
 
-# What a user's configuration still decides about the servers. The rest says how to reach and log in to other ones.
-_KEPT = {
-    "kafka": ("group", "group_protocol", "delivery", "session_timeout"),
-    "triton": ("shared_memory",),
-    "web": ("infer", "wait", "aliases"),
+# How a user's configuration reaches, and logs in to, other servers than these.
+_REPLACED = {
+    "kafka": ("bootstrap_servers", "tls", "sasl", "options"),
+    "triton": ("url", "tls", "headers"),
+    "web": ("host", "port", "token"),
 }
 _LARGE_RECORDS = {"message.max.bytes": str(int(Limits().record))}  # Kafka's 1 MiB is less than a phone's photograph.
 
@@ -41,6 +40,11 @@ class Worker(Server):
     def __init__(self, config: Path, port: int) -> None:
         self.config = config
         self.port = port
+        # Variables meant for a real deployment must not send this worker there.
+        self._environment = {name: text for name, text in os.environ.items() if not name.startswith("INFERSTREAM_")}
+
+    def settings(self) -> Config:
+        return load_config(self.config, self._environment)
 
     def start(self) -> None:
         try:
@@ -53,10 +57,8 @@ class Worker(Server):
             raise
 
     def _spawn(self) -> Process:
-        # Variables meant for a real deployment must not send this worker there.
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("INFERSTREAM_")}
         command = [sys.executable, "-P", "-m", "inferstream", "worker", "--config", str(self.config)]
-        return Process(self.name, command, self.config.with_name("worker.log"), environment=environment)
+        return Process(self.name, command, self.config.with_name("worker.log"), environment=self._environment)
 
     def _ready(self) -> bool:
         with closing(HTTPConnection(HOST, self.port, timeout=5)) as connection:
@@ -174,18 +176,22 @@ def _servable(server: triton.Triton, configured: dict[str, Any], steps: Steps) -
 
 def _portable(config: Path) -> dict[str, Any]:
     """A user's configuration, in a form that holds in another folder and for the local servers."""
-    parsed = load_config(config, {})
-    tables: dict[str, Any] = _with_absolute_paths(tomllib.loads(config.read_text("utf-8-sig")), parsed)
-    for name, kept in _KEPT.items():
-        tables[name] = {key: value for key, value in tables.get(name, {}).items() if key in kept}
-    return tables
+    tables, folder = read_toml(config), config.absolute().parent
+    for name, keys in _REPLACED.items():  # before they are read: production's secrets are not on this machine
+        if isinstance(tables.get(name), dict):
+            tables[name] = {key: value for key, value in tables[name].items() if key not in keys}
+    portable: dict[str, Any] = _with_absolute_paths(tables, parse(tables, Config, folder), folder)
+    return portable
 
 
-def _with_absolute_paths(written: Any, parsed: Any) -> Any:
+def _with_absolute_paths(written: Any, parsed: Any, folder: Path) -> Any:
     if isinstance(parsed, msgspec.Struct):
         parsed = {field.encode_name: getattr(parsed, field.name) for field in msgspec.structs.fields(parsed)}
     if isinstance(written, dict) and isinstance(parsed, dict):
-        return {key: _with_absolute_paths(value, parsed[key]) for key, value in written.items()}
+        return {key: _with_absolute_paths(value, parsed.get(key), folder) for key, value in written.items()}
     if isinstance(parsed, list):
-        return list(map(_with_absolute_paths, written if isinstance(written, list) else [written], parsed))
+        items = written if isinstance(written, list) else [written]
+        return [_with_absolute_paths(*pair, folder) for pair in zip(items, parsed, strict=True)]
+    if isinstance(parsed, Secret) and isinstance(written, dict) and "file" in written:
+        return {"file": str(parse(written["file"], Path, folder))}
     return str(parsed) if isinstance(parsed, Path | Location) else written
