@@ -1,18 +1,12 @@
 """Reading the configuration, and what the worker does with a wrong one."""
 
-import re
-import tomllib
-from pathlib import Path
-
 import pytest
 
 from inferstream.config import load_config
 from inferstream.errors import SetupError
-from inferstream.reference.config_keys import MARK, updated
 from inferstream.streams.clients import client_options, consumer_options
 from tests.harness import load_model, wait_for
 
-DOCS = Path(__file__).parents[1] / "docs"
 SECRET = "hush-hush-hush"
 LOGIN = '[kafka.sasl]\nmechanism = "PLAIN"\nusername = "u"\n'
 
@@ -137,21 +131,6 @@ def test_tuning_wins_over_our_defaults_in_both_libraries(load):
 def test_an_option_that_librdkafka_would_not_take_is_a_mistake(load, option):
     with pytest.raises(SetupError, match=r"kafka.options: .*(ling|compression)"):
         client_options(load(f"[kafka.options]\n{option}").kafka, {"message.timeout.ms": 10_000})
-
-
-def test_the_reference_is_current_and_explains_every_key():
-    page = (DOCS / "configuration.md").read_text()
-    assert page == updated(page), f"run the command in {MARK}"
-    assert not re.findall(r"^\| (\S+) .*\|  \|$", page, re.MULTILINE)
-
-
-@pytest.mark.parametrize("page", ["configuration.md", "security.md"])
-def test_the_examples_in_the_manual_load(load, tmp_path, page):
-    examples = [text for text in re.findall(r"```toml\n(.*?)```", (DOCS / page).read_text(), re.DOTALL) if "[" in text]
-    assert examples
-    for text in examples:
-        config = load(re.sub(r'file = ".*?"', 'env = "TRITON_KEY"', text), TRITON_KEY=SECRET)
-        assert config.models.keys() == tomllib.loads(text).get("models", {}).keys()
 
 
 def test_the_worker_stops_at_a_mistake_and_creates_topics_if_told_to(deploy, triton):

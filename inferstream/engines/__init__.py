@@ -1,7 +1,7 @@
 """From an ONNX file to a version of a model in a Triton repository."""
 
+from inferstream.engines.builder_options import BuilderOptions
 from inferstream.engines.building import Built, Target, build
-from inferstream.engines.options import BuilderOptions
 from inferstream.engines.recipe import ImageInput, Profile, Recipe, Serving, load_recipe
 from inferstream.engines.repository import verify
 from inferstream.engines.watcher import Watcher

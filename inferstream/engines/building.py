@@ -1,6 +1,5 @@
 """The steps of a build, in order."""
 
-import json
 import re
 import tempfile
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
+from inferstream.config import inline_toml, toml_key
 from inferstream.engines.files import sha256
 from inferstream.engines.interface import Interface
 from inferstream.engines.recipe import Recipe, amend
@@ -46,10 +46,10 @@ class Built:
         keys = {"version": self.version, "sha256": self.manifest.sha256, **self.manifest.task}
         if (bounds := self.manifest.interface.bounds()) != self.shared.bounds():
             keys["bounds"] = bounds
-        lines = [f"{key} = {_toml(value)}" for key, value in keys.items()]
+        lines = [f"{key} = {inline_toml(value)}" for key, value in keys.items()]
         if labels := self.labels:  # The default task takes none.
-            lines.append(f"{'' if self.manifest.task else '# '}labels = {_toml(labels)}")
-        return "\n".join([f"[models.{_toml_key(self.name)}]", *lines, ""])
+            lines.append(f"{'' if self.manifest.task else '# '}labels = {inline_toml(labels)}")
+        return "\n".join([f"[models.{toml_key(self.name)}]", *lines, ""])
 
 
 def build(
@@ -149,15 +149,3 @@ class _Build:
         entry, served = self.entry, self.entry.served()
         shared = (entry.manifest(served[0]) or manifest).interface
         return Built(entry.name, served[-1], entry.path / str(served[-1]), manifest, reused, served, shared)
-
-
-def _toml(value: object) -> str:
-    if isinstance(value, dict):
-        return "{ " + ", ".join(f"{_toml_key(key)} = {_toml(item)}" for key, item in value.items()) + " }"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_toml, value))}]"
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
-
-
-def _toml_key(key: str) -> str:
-    return key if re.fullmatch(r"[\w-]+", key, re.ASCII) else _toml(key)

@@ -6,14 +6,13 @@ from pathlib import Path
 
 import onnx
 
-from inferstream.engines.files import one_line
 from inferstream.engines.graph import Axis, Source, axes_of, infer_outputs, inputs_of, port_of
 from inferstream.engines.interface import Interface, Ranges
+from inferstream.engines.pbtxt import PYTHON
 from inferstream.engines.profiles import fix_axes, resolve_profiles
 from inferstream.engines.recipe import Recipe
-from inferstream.engines.triton_config import PYTHON
 from inferstream.engines.watcher import Watcher
-from inferstream.errors import SetupError
+from inferstream.errors import SetupError, one_line
 
 Outputs = dict[str, list[Axis] | None]
 

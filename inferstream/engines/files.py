@@ -27,7 +27,3 @@ def replace_file(file: Path, content: bytes) -> None:
         draft.replace(file)
     finally:
         draft.unlink(missing_ok=True)
-
-
-def one_line(text: object) -> str:
-    return " ".join(str(text).split())

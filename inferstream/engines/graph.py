@@ -1,6 +1,7 @@
 """Reads, describes and writes ONNX files."""
 
 import ast
+from collections.abc import Iterable, Iterator
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,9 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx.external_data_helper import ExternalDataInfo, _get_all_tensors, uses_external_data
 
-from inferstream.engines.files import one_line, sha256
+from inferstream.engines.files import sha256
 from inferstream.engines.interface import DYNAMIC, Port
-from inferstream.errors import SetupError
+from inferstream.errors import SetupError, one_line
 from inferstream.schemas.tensor import DATATYPES
 
 Axis = int | str
@@ -110,6 +111,15 @@ def inputs_of(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
     """What a caller must supply; older exporters list the weights as inputs too."""
     weights = {tensor.name for tensor in model.graph.initializer}
     return [value for value in model.graph.input if value.name not in weights]
+
+
+def with_bodies(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """The nodes, and those within their branches and loops."""
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            for body in [attribute.g, *attribute.graphs]:
+                yield from with_bodies(body.node)
 
 
 def axes_of(value: onnx.ValueInfoProto) -> list[Axis] | None:

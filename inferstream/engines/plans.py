@@ -8,17 +8,17 @@ from typing import Any
 
 import onnx
 
+from inferstream.engines.builder_options import OPTIONS, Setup
 from inferstream.engines.compilers import Compiler, Outputs
-from inferstream.engines.files import one_line, replace_file
+from inferstream.engines.files import replace_file
 from inferstream.engines.graph import Axis, Source, inputs_of, unbatchable
 from inferstream.engines.interface import DYNAMIC, Interface, Port, Ranges
-from inferstream.engines.options import OPTIONS, Setup
+from inferstream.engines.nvidia import find_gpu, import_tensorrt, log_of, progress_monitor, require_gpu
+from inferstream.engines.pbtxt import PLAN
 from inferstream.engines.recipe import Profile, Recipe
 from inferstream.engines.repository import locked
-from inferstream.engines.runtime import find_gpu, import_tensorrt, log_of, progress_monitor, require_gpu
-from inferstream.engines.triton_config import PLAN
 from inferstream.engines.watcher import Watcher
-from inferstream.errors import SetupError
+from inferstream.errors import SetupError, one_line
 
 _DATATYPES = {"FLOAT": "FP32", "HALF": "FP16"} | {n: n for n in ("BF16", "BOOL", "UINT8", "INT8", "INT32", "INT64")}
 _UNREADABLE_TYPES = ("STRING", "INT16", "UINT16", "UINT32", "UINT64")

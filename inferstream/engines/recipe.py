@@ -1,15 +1,14 @@
 """What to build from an ONNX file, and how Triton should run it. The text of each key is its entry in the manual."""
 
 import math
-import tomllib
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
-from inferstream.config import parse
-from inferstream.engines.options import BuilderOptions
+from inferstream.config import parse, read_toml
+from inferstream.engines.builder_options import BuilderOptions
 from inferstream.errors import SetupError
 from inferstream.schemas.units import Duration, Size
 
@@ -29,11 +28,11 @@ class ImageInput(Struct, frozen=True, kw_only=True):
     name: str | None = None
     """The input, where several could be an image."""
     scale: float = 1 / 255
-    """By default 1/255."""
+    """What values in 0..255 are first multiplied by."""
     mean: list[float] = msgspec.field(default_factory=lambda: [0.0])
-    """One value, or one for each channel in RGB order. By default 0."""
+    """One value, or one for each channel in RGB order."""
     std: list[float] = msgspec.field(default_factory=lambda: [1.0])
-    """Likewise. By default 1."""
+    """Likewise."""
     bgr: bool = False
     """Whether the original model takes its channels in BGR order."""
 
@@ -50,9 +49,9 @@ class Serving(Struct, frozen=True, kw_only=True):
     instances: Annotated[int, Meta(ge=1, le=1024)] = 1
     """Copies of the model that run at once on each GPU."""
     queue_delay: Duration = Duration(0)
-    """How long Triton may wait to fill a batch. By default it joins only the calls that are waiting already."""
+    """How long Triton may wait to fill a batch. At 0 it joins only the calls that are waiting already."""
     warmup: bool = True
-    """Run each profile once, on zeros, before a version takes traffic. On by default."""
+    """Run each profile once, on zeros, before a version takes traffic."""
     cuda_graphs: bool = False
     """Capture CUDA graphs, which shortens the launch of small batches."""
 
@@ -61,11 +60,11 @@ class Recipe(Struct, frozen=True, kw_only=True):
     """What to build from an ONNX file."""
 
     max_batch: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 0
-    """The most rows in one call; the first axis of every tensor is the batch. 0, the default, means no batching."""
+    """The most rows in one call; the first axis of every tensor is the batch. 0 means no batching."""
     fp16: bool = False
     """Convert the graph to half precision. Inputs and outputs keep their types."""
     verify: bool = True
-    """Compare a rewritten graph with the original under onnxruntime. On by default."""
+    """Compare a rewritten graph with the original under onnxruntime."""
     profiles: list[Profile] = []
     image_input: ImageInput | None = None
     triton: Serving = Serving()
@@ -79,12 +78,9 @@ class Recipe(Struct, frozen=True, kw_only=True):
 
 def load_recipe(path: Path) -> Recipe:
     """Read a TOML recipe, whose paths are relative to it."""
+    tables = read_toml(path)
     try:
-        recipe = parse(tomllib.loads(path.read_text("utf-8-sig")), Recipe, path.absolute().parent)
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
-        raise SetupError(f"{path} is not TOML in UTF-8: {error}") from error
+        recipe = parse(tables, Recipe, path.absolute().parent)
     except SetupError as error:
         raise SetupError(f"{path}: {str(error).removeprefix('configuration: ')}") from error
     if isinstance(recipe.builder.profile_stream, int):

@@ -17,11 +17,11 @@ import msgspec
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as pb
 
-from inferstream.engines.files import flush, one_line, replace_file, sha256
+from inferstream.engines.files import flush, replace_file, sha256
 from inferstream.engines.interface import Interface
+from inferstream.engines.pbtxt import configure, fits
 from inferstream.engines.recipe import Serving
-from inferstream.engines.triton_config import configure, fits
-from inferstream.errors import SetupError
+from inferstream.errors import SetupError, one_line
 
 MANIFEST, CONFIG, LABELS = "manifest.json", "config.pbtxt", "labels.txt"
 

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import force_setattr
 
 from inferstream.oauth import Tokens, tokens_of
-from inferstream.schemas.raw_options import IN_KAFKA_PYTHON, vet
+from inferstream.schemas.kafka_options import IN_KAFKA_PYTHON, vet
 from inferstream.schemas.tls_config import TlsConfig
 from inferstream.schemas.units import Duration, Location, Secret
 

@@ -11,7 +11,7 @@ import onnxruntime
 import pytest
 from tritonclient.grpc import InferenceServerClient
 
-from inferstream.engines.runtime import find_gpu
+from inferstream.engines.nvidia import find_gpu
 from inferstream.local.models import minilm_onnx, resnet_onnx
 from inferstream.local.process import free_port
 from tests.engines.kit import infer

@@ -1,18 +1,18 @@
 """Builder options, progress and cancelling, on real TensorRT-RTX builds."""
 
 import os
+import re
 import signal
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import tensorrt_rtx as trt
 
 from inferstream import engines
-from inferstream.engines.options import OPTIONS
-from inferstream.engines.reference import reference
-from tests.engines.kit import build, config_of, linear, refusal, run, save, sequence
+from inferstream.engines.builder_options import OPTIONS
+from tests.docs import blocks
+from tests.engines.kit import build, config_of, convolution, linear, refusal, run, save, sequence
 
 RTX = "--rtx", "--max-batch", 8
 
@@ -60,7 +60,7 @@ def as_standard(monkeypatch):
     """Runs the code for standard TensorRT on TensorRT-RTX, whose API is nearly the same."""
     monkeypatch.setitem(sys.modules, "tensorrt", trt)
     monkeypatch.setattr(trt, "__version__", "11.0.0")
-    monkeypatch.setattr("inferstream.engines.runtime.find_gpu", lambda: "a GPU")
+    monkeypatch.setattr("inferstream.engines.nvidia.find_gpu", lambda: "a GPU")
 
 
 def test_every_option_reaches_the_builder_and_flags_override_the_file(model, repository, recipe, builds):
@@ -151,7 +151,7 @@ def test_the_timing_cache_is_saved_but_never_over_another_file(model, repository
 
 @pytest.mark.usefixtures("as_standard")
 def test_standard_tensorrt_says_that_it_needs_a_gpu(model, repository, monkeypatch):
-    monkeypatch.setattr("inferstream.engines.runtime.find_gpu", lambda: None)
+    monkeypatch.setattr("inferstream.engines.nvidia.find_gpu", lambda: None)
     assert "no NVIDIA GPU" in refusal(model, repository, "--max-batch", 8)
 
 
@@ -193,12 +193,23 @@ def test_the_table_covers_the_builder_config():
     assert left - in_code <= {"build_route", "all_build_routes"}
 
 
-def test_the_manual_is_current():
-    page = Path(__file__).parents[2] / "docs/engine-options.md"
-    assert page.read_text() == reference(), "run: python -m inferstream.engines.reference > docs/engine-options.md"
-
-
 def test_nobody_is_told_to_load_a_plan_of_rtx(model, repository):
     notes = run("engine", "build", model, "--repository", repository, *RTX).stderr
     assert "not known to load" in notes
     assert "models load" not in notes
+
+
+@pytest.mark.usefixtures("as_standard")
+def test_the_examples_in_the_manual_build(tmp_path, monkeypatch, recipe, capsys):
+    monkeypatch.chdir(tmp_path)
+    convolution(tmp_path / "yolo.onnx")
+    convolution(tmp_path / "resnet.onnx", "n,3,8,8")
+    save(tmp_path / "minilm.onnx", "(int64[n,length] input_ids) => (int64[n,length] y) { y = Neg(input_ids) }")
+    shell = "".join(blocks("engines.md", "console") + blocks("engines.md", "sh"))
+    for line in re.findall("inferstream (engine build .*)", shell):
+        assert run(*line.split()).exit_code == 0, line
+    assert {folder.name for folder in (tmp_path / "models").iterdir()} == {"resnet", "yolo", "minilm"}
+    exec(*blocks("engines.md", "python"), {})
+    assert capsys.readouterr().out.startswith("2 [models.minilm]")
+    build("minilm.onnx", tmp_path / "other", *recipe(*blocks("engines.md", "toml")))
+    assert config_of(tmp_path / "other/minilm").instance_group[0].profile == ["0", "1"]

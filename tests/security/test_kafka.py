@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import closing, suppress
 
+import httpx
 import pytest
 from confluent_kafka import KafkaException
 from confluent_kafka.admin import AdminClient
@@ -20,6 +21,7 @@ from inferstream.oauth import Tokens
 from inferstream.reach import why_kafka_fails
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.streams.clients import client_options, result_of
+from tests.docs import blocks
 from tests.security.kit import KEY_PASSWORD, PASSWORD, token
 
 WRONG = "not-the-password"
@@ -238,3 +240,18 @@ def test_a_wrong_token_provider_is_named_but_not_its_token(tmp_path, code, compl
     with pytest.raises(SetupError, match=complaint) as caught:
         kafka.confluent_options()
     assert "hush" not in str(caught.value)
+
+
+def test_the_token_provider_in_the_manual(tmp_path, monkeypatch):
+    def authority(url, auth, data):
+        assert (auth, data) == (("id", "secret"), {"grant_type": "client_credentials"})
+        return httpx.Response(
+            200, json={"access_token": "a.b.c", "expires_in": 600}, request=httpx.Request("POST", url)
+        )
+
+    monkeypatch.setattr("httpx.post", authority)
+    for name, value in {"CLIENT_ID": "id", "CLIENT_SECRET": "secret", "TOKEN_URL": "/token"}.items():
+        monkeypatch.setenv(name, value)
+    (tmp_path / "tokens.py").write_text(blocks("security.md", "python")[0])
+    given = Tokens(f"{tmp_path}/tokens.py:get").current()
+    assert (given.value, given.expires_at) == ("a.b.c", pytest.approx(time.time() + 600, abs=60))

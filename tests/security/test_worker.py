@@ -4,10 +4,10 @@ import json
 import re
 from contextlib import ExitStack
 from itertools import count
-from pathlib import Path
 
 import pytest
 
+from tests.docs import ROOT
 from tests.harness import Service, wait_for
 from tests.security.kit import PASSWORD, TRITON_KEY, run
 
@@ -43,7 +43,7 @@ def documented_rights(service, who="worker"):
         "`<group>`": service.name,
         "prefix `<group>-`": f"{service.name}-*",
     }
-    manual = (Path(__file__).parents[2] / "docs/security.md").read_text()
+    manual = (ROOT / "docs/security.md").read_text()
     rows = re.findall(rf"^\| {who}\b[^|]*\| (\w+) \| ([^|]+) \| ([\w, ]+) \|", manual, re.MULTILINE)
     return [(right, kind, names[name]) for kind, name, rights in rows if name in names for right in rights.split(", ")]
 

@@ -6,9 +6,8 @@ import re
 from functools import cache
 from typing import Any
 
-from inferstream.engines.files import one_line
 from inferstream.engines.watcher import Watcher
-from inferstream.errors import SetupError
+from inferstream.errors import SetupError, one_line
 
 _ELSEWHERE = (
     "build in the container that matches the project's Triton: "

@@ -1,4 +1,4 @@
-"""Brings the tables of keys in the manual up to date; `MARK` has the command.
+"""Brings the manual's tables of keys up to date: `python -m inferstream.reference.keys`, in a checkout.
 
 They are made from the schema, and from the text under each of its keys. What stands above the mark is kept.
 """
@@ -6,7 +6,6 @@ They are made from the schema, and from the text under each of its keys. What st
 import ast
 import inspect
 import json
-import sys
 from collections.abc import Iterator
 from datetime import date, datetime
 from itertools import pairwise
@@ -17,10 +16,14 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from msgspec import NODEFAULT, Struct
 from msgspec.structs import FieldInfo, fields
 
+from inferstream.engines.builder_options import Option
+from inferstream.engines.recipe import Recipe
+from inferstream.errors import one_line
 from inferstream.schemas.config import Config
 from inferstream.schemas.units import Duration, Location, Secret, Size
 
-MARK = "<!-- Generated from the schema: python -m inferstream.reference.config_keys docs/configuration.md -->"
+PAGES: dict[str, type[Struct]] = {"docs/configuration.md": Config, "docs/engine-options.md": Recipe}
+MARK = "<!-- Generated from the schema: python -m inferstream.reference.keys -->"
 
 _WORDS: dict[Any, str] = {
     str: "text",
@@ -38,30 +41,32 @@ _WORDS: dict[Any, str] = {
 }
 
 
-def updated(page: str) -> str:
-    return "\n".join([page.partition(MARK)[0] + MARK, *_tables_in(Config, "")]) + "\n"
+def updated(page: str, schema: type[Struct]) -> str:
+    return "\n".join([page.partition(MARK)[0] + MARK, *_section(schema, "")]) + "\n"
 
 
-def _tables_in(schema: type[Struct], prefix: str) -> Iterator[str]:
-    for field in fields(schema):
-        for name, table in _tables_of(field.type, prefix + field.encode_name):
-            yield from ["", f"## `[{name}]`", ""]
-            yield " ".join((table.__doc__ or "").split())
-            notes = _notes(table)
-            rows = [_row(key, notes.get(key.name, "")) for key in fields(table) if key.name in notes or _is_plain(key)]
-            if rows:
-                yield from ["", "| Key | Type | Default | Meaning |", "|---|---|---|---|", *rows]
-            yield from _tables_in(table, f"{name}.")
+def _section(table: type[Struct], prefix: str) -> Iterator[str]:
+    """The keys of `table`, and then a section for each table within it."""
+    notes = _notes(table)
+    if rows := [_row(key, notes.get(key.name, "")) for key in fields(table) if key.name in notes or _is_plain(key)]:
+        yield from ["", "| Key | Type | Default | Meaning |", "|---|---|---|---|", *rows]
+    for field in fields(table):
+        for name, inner in _tables_of(field.type, prefix + field.encode_name):
+            header = f"[[{name}]]" if get_origin(field.type) is list else f"[{name}]"
+            yield from ["", f"## `{header}`", "", one_line(inner.__doc__)]
+            yield from _section(inner, f"{name}.")
 
 
 def _tables_of(kind: Any, name: str) -> Iterator[tuple[str, type[Struct]]]:
-    """Tables within lists are values, and are described where their key is."""
+    origin, arguments = get_origin(kind), get_args(kind)
     if _is_table(kind):
         yield name, kind
-    elif get_origin(kind) is dict:
-        yield from _tables_of(get_args(kind)[1], f"{name}.NAME")
-    elif get_origin(kind) in (Union, UnionType):
-        for option in get_args(kind):
+    elif origin is list and _is_table(arguments[0]):
+        yield name, arguments[0]
+    elif origin is dict:
+        yield from _tables_of(arguments[1], f"{name}.NAME")
+    elif origin in (Union, UnionType):
+        for option in arguments:
             yield from _tables_of(option, name)
 
 
@@ -82,7 +87,7 @@ def _notes(schema: type[Struct]) -> dict[str, str]:
         for pair in pairwise(definition.body):
             match pair:
                 case ast.AnnAssign(target=ast.Name(key)), ast.Expr(ast.Constant(str(text))):
-                    notes[key] = " ".join(text.split())
+                    notes[key] = one_line(text)
     return notes
 
 
@@ -91,9 +96,13 @@ def _row(field: FieldInfo, note: str) -> str:
     if field.required:
         shown = "required"
     elif isinstance(default, Size | Duration):
-        shown = f'`"{default!s}"`'
+        shown = f'`"{default!s}"`' if default else '`"0s"`'
+    elif isinstance(default, float):
+        shown = f"`{default:g}`"
     else:
         shown = "" if default in (None, [], {}) or isinstance(default, Struct) else f"`{json.dumps(default)}`"
+    if isinstance(option := field.default_factory, Option):
+        note += ("" if option.rtx else " Not in TensorRT-RTX.") + (f" *{option.members}*" if option.members else "")
     cells = f"`{field.encode_name}`", _describe(field.type), shown, note
     return f"| {' | '.join(cell.replace('|', '&#124;') for cell in cells)} |"
 
@@ -102,7 +111,7 @@ def _describe(kind: Any) -> str:
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is Annotated:
         low, high = arguments[1].ge, arguments[1].le
-        bounds = "" if low is None else f" from {low}" if high is None else f" from {low} to {high}"
+        bounds = "" if low is None else f" from {low}" if high in (None, 2**31 - 1) else f" from {low} to {high}"
         return _describe(arguments[0]) + bounds
     if origin is Literal:
         return ", ".join(f"`{json.dumps(choice)}`" for choice in arguments)
@@ -110,13 +119,12 @@ def _describe(kind: Any) -> str:
         return " or ".join(_describe(option) for option in arguments if option is not NoneType)
     if origin is tuple:
         return f"list of {len(arguments)}"
-    if origin is list:
-        return "list"
-    if origin is dict:
-        return "table of secrets" if arguments[1] is Secret else "table"
+    if origin in (list, dict):
+        is_simple = arguments[-1] in (str, bool, float, Path, Size, Secret) or get_origin(arguments[-1]) is Literal
+        return ("list" if origin is list else "table") + (f" of {_describe(arguments[-1])}" if is_simple else "")
     return "table" if _is_table(kind) else _WORDS[kind]
 
 
 if __name__ == "__main__":
-    manual = Path(sys.argv[1])
-    manual.write_text(updated(manual.read_text()))
+    for name, schema in PAGES.items():
+        Path(name).write_text(updated(Path(name).read_text(), schema))

@@ -50,7 +50,6 @@ class Option:
     """The members of `IBuilderConfig` that it stands for, without their `set` or `get`."""
     apply: Setter | None
     """None for an option that is applied as part of another."""
-    text: str
     empty: Callable[[], Any]
     rtx: bool
     """False where TensorRT-RTX takes the value and does nothing with it."""
@@ -60,8 +59,8 @@ class Option:
         return self.empty()
 
 
-def _option(members: str, apply: Setter | None, text: str, empty: type = NoneType, *, rtx: bool = True) -> Any:
-    return field(default_factory=Option(members, apply, text, empty, rtx))
+def _option(members: str, apply: Setter | None, empty: type = NoneType, *, rtx: bool = True) -> Any:
+    return field(default_factory=Option(members, apply, empty, rtx))
 
 
 def _expect(wanted: Any, found: Any) -> None:
@@ -136,124 +135,74 @@ def _profile_stream(setup: Setup, stream: Any) -> None:
 
 
 class BuilderOptions(Struct, frozen=True, kw_only=True):
-    """What is left out keeps TensorRT's default."""
+    """The settings of TensorRT's `IBuilderConfig`. What is left out keeps TensorRT's default."""
 
-    flags: dict[str, bool] = _option(
-        "Flag, Flags, clearFlag",
-        _flags,
-        "Turns members of `BuilderFlag` on or off: `{ sparse_weights = true, tf32 = false }`. "
-        "`version_compatible` lets later versions of TensorRT load the plan.",
-        dict,
-    )
-    memory_pools: dict[str, Size] = _option(
-        "MemoryPoolLimit",
-        _each("memory_pool_limit", "MemoryPoolType"),
-        'Limits by `MemoryPoolType`: `{ workspace = "2GiB" }`. `tactic_dram` and DLA pools take powers of two.',
-        dict,
-    )
+    flags: dict[str, bool] = _option("Flag, Flags, clearFlag", _flags, dict)
+    """Turns members of `BuilderFlag` on or off: `{ sparse_weights = true, tf32 = false }`. `version_compatible` lets
+    later versions of TensorRT load the plan.
+    """
+    memory_pools: dict[str, Size] = _option("MemoryPoolLimit", _each("memory_pool_limit", "MemoryPoolType"), dict)
+    """Limits by `MemoryPoolType`: `{ workspace = "2GiB" }`. `tactic_dram` and DLA pools take powers of two."""
     optimization_level: Annotated[int, Meta(ge=0, le=5)] | None = _option(
-        "BuilderOptimizationLevel",
-        _property("builder_optimization_level"),
-        "How long to search for fast kernels. TensorRT's default is 3.",
+        "BuilderOptimizationLevel", _property("builder_optimization_level")
     )
+    """How long to search for fast kernels. TensorRT's default is 3."""
     tiling_optimization_level: Literal["none", "fast", "moderate", "full"] | None = _option(
-        "TilingOptimizationLevel",
-        _property("tiling_optimization_level", "TilingOptimizationLevel"),
-        "How long to search for ways of keeping data in the on-chip cache. From TensorRT 10.8.",
+        "TilingOptimizationLevel", _property("tiling_optimization_level", "TilingOptimizationLevel")
     )
-    l2_limit_for_tiling: Size | None = _option(
-        "L2LimitForTiling", _property("l2_limit_for_tiling"), "The L2 cache that tiling may use."
-    )
-    tactic_sources: list[str] | None = _option(
-        "TacticSources",
-        _tactic_sources,
-        "The members of `TacticSource` to allow, such as `jit_convolutions`. An empty list allows none.",
-    )
-    max_tactics: Count | None = _option(
-        "MaxNbTactics", _property("max_num_tactics"), "The most tactics to time for one choice. From 10.6."
-    )
-    avg_timing_iterations: Count | None = _option(
-        "AvgTimingIterations", _property("avg_timing_iterations"), "How many runs each timing is the mean of."
-    )
-    timing_cache: Path | None = _option(
-        "TimingCache, createTimingCache",
-        None,
-        "A file of kernel timings: loaded if it exists, merged with what other builds add to it, and saved.",
-        rtx=False,
-    )
-    timing_cache_imports: list[Path] = _option(
-        "TimingCache", None, "Further timing caches to merge in. They are only read.", list, rtx=False
-    )
-    timing_cache_ignore_mismatch: bool = _option(
-        "TimingCache", None, "Accept timings that were taken on another kind of GPU.", bool, rtx=False
-    )
-    profile_stream: Literal["default", "legacy", "per_thread"] | int | None = _option(
-        "ProfileStream", _profile_stream, "The CUDA stream for timing. A stream's handle only from Python."
-    )
-    max_aux_streams: Index | None = _option(
-        "MaxAuxStreams",
-        _property("max_aux_streams"),
-        "Further CUDA streams for layers that can run in parallel. 0 saves memory.",
-    )
+    """How long to search for ways of keeping data in the on-chip cache. From TensorRT 10.8."""
+    l2_limit_for_tiling: Size | None = _option("L2LimitForTiling", _property("l2_limit_for_tiling"))
+    """The L2 cache that tiling may use."""
+    tactic_sources: list[str] | None = _option("TacticSources", _tactic_sources)
+    """The members of `TacticSource` to allow, such as `jit_convolutions`. An empty list allows none."""
+    max_tactics: Count | None = _option("MaxNbTactics", _property("max_num_tactics"))
+    """The most tactics to time for one choice. From 10.6."""
+    avg_timing_iterations: Count | None = _option("AvgTimingIterations", _property("avg_timing_iterations"))
+    """How many runs each timing is the mean of."""
+    timing_cache: Path | None = _option("TimingCache, createTimingCache", None, rtx=False)
+    """A file of kernel timings: loaded if it exists, merged with what other builds add to it, and saved."""
+    timing_cache_imports: list[Path] = _option("TimingCache", None, list, rtx=False)
+    """Further timing caches to merge in. They are only read."""
+    timing_cache_ignore_mismatch: bool = _option("TimingCache", None, bool, rtx=False)
+    """Accept timings that were taken on another kind of GPU."""
+    profile_stream: Literal["default", "legacy", "per_thread"] | int | None = _option("ProfileStream", _profile_stream)
+    """The CUDA stream for timing. A stream's handle only from Python."""
+    max_aux_streams: Index | None = _option("MaxAuxStreams", _property("max_aux_streams"))
+    """Further CUDA streams for layers that can run in parallel. 0 saves memory."""
     hardware_compatibility: Literal["none", "ampere_plus", "same_compute_capability"] | None = _option(
-        "HardwareCompatibilityLevel",
-        _property("hardware_compatibility_level", "HardwareCompatibilityLevel"),
-        "Which other GPUs can load the plan, at some cost in speed. The last choice is there from 10.9.",
-        rtx=False,
+        "HardwareCompatibilityLevel", _property("hardware_compatibility_level", "HardwareCompatibilityLevel"), rtx=False
     )
-    compute_capabilities: list[str] = _option(
-        "ComputeCapability, NbComputeCapabilities",
-        _compute_capabilities,
-        'The GPUs to build for: `["sm86", "sm89"]`, or `["current"]`. Only in TensorRT-RTX.',
-        list,
-    )
+    """Which other GPUs can load the plan, at some cost in speed. The last choice is there from 10.9."""
+    compute_capabilities: list[str] = _option("ComputeCapability, NbComputeCapabilities", _compute_capabilities, list)
+    """The GPUs to build for: `["sm86", "sm89"]`, or `["current"]`. Only in TensorRT-RTX."""
     runtime_platform: Literal["same_as_build", "windows_amd64"] | None = _option(
-        "RuntimePlatform",
-        _property("runtime_platform", "RuntimePlatform"),
-        "The system that will load the plan. From 10.3.",
+        "RuntimePlatform", _property("runtime_platform", "RuntimePlatform")
     )
+    """The system that will load the plan. From 10.3."""
     engine_capability: Literal["standard", "safety", "dla_standalone"] | None = _option(
-        "EngineCapability",
-        _property("engine_capability", "EngineCapability"),
-        "The runtime to build for. Triton is a `standard` one.",
+        "EngineCapability", _property("engine_capability", "EngineCapability")
     )
+    """The runtime to build for. Triton is a `standard` one."""
     default_device: Literal["gpu", "dla"] | None = _option(
-        "DefaultDeviceType",
-        _property("default_device_type", "DeviceType"),
-        "Where layers run. With `dla`, the flag `gpu_fallback` allows layers that DLA lacks.",
+        "DefaultDeviceType", _property("default_device_type", "DeviceType")
     )
-    dla_core: Index | None = _option(
-        "DLACore", _property("DLA_core"), "The DLA core to build for. Triton is told to use it.", rtx=False
-    )
+    """Where layers run. With `dla`, the flag `gpu_fallback` allows layers that DLA lacks."""
+    dla_core: Index | None = _option("DLACore", _property("DLA_core"), rtx=False)
+    """The DLA core to build for. Triton is told to use it."""
     layer_devices: dict[str, Literal["gpu", "dla", "default"]] = _option(
-        "DeviceType, isDeviceTypeSet, resetDeviceType, canRunOnDLA",
-        _layer_devices,
-        'Devices by layer name or glob pattern, later entries winning: `{ "/head/*" = "gpu" }`.',
-        dict,
+        "DeviceType, isDeviceTypeSet, resetDeviceType, canRunOnDLA", _layer_devices, dict
     )
-    preview_features: dict[str, bool] = _option(
-        "PreviewFeature",
-        _each("preview_feature", "PreviewFeature"),
-        "Turns members of `PreviewFeature` on or off.",
-        dict,
-    )
-    plugins: list[Path] = _option(
-        "",
-        None,
-        "Plugin libraries to load for the build. Triton needs them too: `--backend-config=tensorrt,plugins=`.",
-        list,
-    )
-    plugins_to_serialize: list[Path] = _option(
-        "PluginToSerialize, NbPluginsToSerialize",
-        _plugins_to_serialize,
-        "Plugin libraries to load for the build and to store in the plan.",
-        list,
-    )
+    """Devices by layer name or glob pattern, later entries winning: `{ "/head/*" = "gpu" }`."""
+    preview_features: dict[str, bool] = _option("PreviewFeature", _each("preview_feature", "PreviewFeature"), dict)
+    """Turns members of `PreviewFeature` on or off."""
+    plugins: list[Path] = _option("", None, list)
+    """Plugin libraries to load for the build. Triton needs them too: `--backend-config=tensorrt,plugins=`."""
+    plugins_to_serialize: list[Path] = _option("PluginToSerialize, NbPluginsToSerialize", _plugins_to_serialize, list)
+    """Plugin libraries to load for the build and to store in the plan."""
     profiling_verbosity: Literal["none", "layer_names_only", "detailed"] | None = _option(
-        "ProfilingVerbosity",
-        _property("profiling_verbosity", "ProfilingVerbosity"),
-        "How much the plan tells profilers about its layers.",
+        "ProfilingVerbosity", _property("profiling_verbosity", "ProfilingVerbosity")
     )
+    """How much the plan tells profilers about its layers."""
 
     def __post_init__(self) -> None:
         if self.l2_limit_for_tiling is not None and self.tiling_optimization_level in (None, "none"):
