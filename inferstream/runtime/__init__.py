@@ -5,6 +5,7 @@ import gc
 import platform
 
 from inferstream.runtime.affinity import keep_threads_together
+from inferstream.runtime.huge_pages import use_huge_pages
 from inferstream.schemas.config import Config
 from inferstream.schemas.units import MiB
 
@@ -16,6 +17,7 @@ def tune(config: Config, *, has_siblings: bool = False) -> None:
     # Other codecs work without the interpreter, on several cores. Sibling processes would pick the same core.
     if not has_siblings and all(model.task == "tensor" and not model.codec for model in config.models.values()):
         keep_threads_together()
+    use_huge_pages()
     # The hot path makes no cycles. Collections would only walk the libraries and each batch, over and over.
     gc.freeze()
     gc.set_threshold(100_000)
