@@ -16,7 +16,8 @@ from inferstream.codecs.base import Allocate, Batch, Codec, Load, Sample, Tensor
 from inferstream.errors import SetupError
 from inferstream.schemas.config import Limits
 from inferstream.schemas.encoding import UNREADABLE, decoders
-from inferstream.schemas.job import Job, group
+from inferstream.schemas.columns import group
+from inferstream.schemas.job import Job
 from inferstream.schemas.messages import ABSENT, Rejected
 from inferstream.schemas.model_config import ModelConfig
 from inferstream.schemas.names import unknown

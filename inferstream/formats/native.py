@@ -1,21 +1,24 @@
 """Our own format: one MessagePack map or JSON object a record, answered in the same encoding."""
 
 import re
+import sys
 from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import chain
-from typing import Any
+from operator import call
+from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
 
 from inferstream.formats.base import Format, Reply, blank_job, source_of
 from inferstream.formats.headers import ERROR_HEADER, headers_of_each, origin_of, read_headers
+from inferstream.schemas.columns import attempt
 from inferstream.schemas.config import TOPIC_NAME, Config
 from inferstream.schemas.encoding import DECODE, ENCODE, UNREADABLE, decoders
-from inferstream.schemas.job import HEADER_OVERHEAD, JOB_OVERHEAD, Job, Record
+from inferstream.schemas.job import HEADER_OVERHEAD, JOB_OVERHEAD, Headers, Job, Record
 from inferstream.schemas.messages import ABSENT, ErrorEvent, Rejected, Request, Result
 from inferstream.schemas.names import explain, quote
 from inferstream.schemas.units import MiB
@@ -25,6 +28,7 @@ MAX_META_DEPTH = 100
 
 _REPLY_TOPIC, _REPLY_PARTITION = "kafka_replyTopic", "kafka_replyPartition"  # Spring Kafka's
 _READ_REQUEST = decoders(Request)
+_UNUSUAL = Request(ABSENT)
 _READ_FIELDS = decoders(dict[str, msgspec.Raw])
 _READ_RAW = decoders(msgspec.Raw)
 _SALVAGED = {"id": decoders(str | int), "model": decoders(str), "reply_to": decoders(str)}
@@ -45,37 +49,34 @@ class NativeFormat(Format):
         self.topics = {config.topics.replies, self.dead_letters}
         self._default_model, self._replies = default_model, config.topics.replies
         self._allows = lru_cache(4096)(self._is_allowed)
-        # One object for each name, which is then quick to hash and compare.
-        self._names = {None: default_model} | {name: name for name in config.models}
         self._plain_headers: set[str] = set()
+        """Names that have been seen to mean nothing to us."""
+        literal: Any = Literal
+        model = ("model", literal[tuple(config.models) or None], default_model)
+        self._read_usual = decoders(msgspec.defstruct("Usual", [model], bases=(Request,)))
 
     def read(self, records: list[Record]) -> list[Job]:
-        """The loop here does for a usual record what `_read_any` does for every kind, at a fifth of the cost."""
-        jobs = []
-        models, plain, largest = self._names, self._plain_headers, self.config.limits.record
-        for record, headers in zip(records, headers_of_each(records), strict=True):
-            value: Any = record.value()
-            key = record.key()
+        """Does for all usual records together what `_read_any` does for one of any kind, at a tenth of the cost."""
+        values, keys = [record.value() or b" " for record in records], [record.key() for record in records]
+        headers = headers_of_each(records)
+        are_json = [_MEANS_JSON[value[0]] for value in values]
+        requests = attempt(call, [self._read_usual[is_json] for is_json in are_json], values, otherwise=_UNUSUAL)
+        sizes = self._sizes(values, keys, headers)
+        models: list[Any] = [request.model for request in requests]
+        jobs = list(map(Job, requests, are_json, sizes, models, records, keys, headers))
+        largest, allows = self.config.limits.record, self._allows
+        for index, job in enumerate(jobs):
+            request = job.request
             try:
-                size = len(value)
-                is_json = _MEANS_JSON[value[0]]
-                request = _READ_REQUEST[is_json](value)
-                for name, content in headers or ():
-                    size += HEADER_OVERHEAD + len(content or b"")
-                    if name not in plain:
-                        raise LookupError
                 if request.meta is not ABSENT:
-                    _check_meta(request.meta, is_json)
-            except Exception:
-                jobs.append(self._read_any(record))
-                continue
-            model = request.model = models.get(request.model)
-            if model is None or size > largest or not (request.reply_to is None or self._allows(request.reply_to)):
-                jobs.append(self._read_any(record))
-                continue
-            if request.id is None:
-                request.id = f"{record.topic()}:{record.partition()}:{record.offset()}"
-            jobs.append(Job(request, is_json, size + JOB_OVERHEAD + len(key or b""), model, record, key, headers))
+                    _check_meta(request.meta, job.is_json)
+                if job.model and job.size <= largest and (request.reply_to is None or allows(request.reply_to)):
+                    if request.id is None:
+                        request.id = str(source_of(job.record))
+                    continue
+            except Rejected:
+                pass
+            jobs[index] = self._read_any(job.record)
         return jobs
 
     def parse(self, job: Job, value: bytes | None) -> None:
@@ -126,6 +127,16 @@ class NativeFormat(Format):
         yield topic, encode(event), None, job.partition, [marker]
         event.id = str(source)
         yield topic, encode(event), None, job.partition, [marker]
+
+    def _sizes(self, values: list[bytes], keys: list[bytes | None], headers: list[Headers | None]) -> list[int]:
+        """A header that may mean something makes its record too large to be usual."""
+        sizes, plain = [], self._plain_headers
+        for value, key, own in zip(values, keys, headers, strict=True):
+            size = len(value) + len(key or b"")
+            for name, content in own or ():
+                size += HEADER_OVERHEAD + len(content or b"") if name in plain else sys.maxsize
+            sizes.append(size + JOB_OVERHEAD)
+        return sizes
 
     def _read_any(self, record: Record) -> Job:
         job = blank_job(record)

@@ -16,7 +16,8 @@ from inferstream.pipeline.fetch import Fetcher
 from inferstream.pipeline.lane import Lane
 from inferstream.pipeline.replica import Replica
 from inferstream.schemas.config import Config
-from inferstream.schemas.job import Job, Sink, by_model, group, outcome_size_of, size_of
+from inferstream.schemas.columns import group
+from inferstream.schemas.job import Job, Sink, by_model, outcome_size_of, size_of
 from inferstream.schemas.messages import Rejected
 from inferstream.triton.access import check_access
 from inferstream.triton.endpoint import Endpoint

@@ -23,7 +23,6 @@ from inferstream.schemas.outputs import Embedding
 from inferstream.schemas.plain import for_json
 from inferstream.schemas.tensor import Tensor, json_bytes
 from inferstream.streams.output import Output
-from inferstream.telemetry import metrics
 
 _NATIVE: dict[str, Any] = {"FP32": "f", "FP64": "d", "INT32": "i", "INT64": "q"}
 
@@ -66,7 +65,6 @@ class JsonLines(Output):
     def answer(self, jobs: list[Job]) -> None:
         with writing(self._path):
             self._file.write(b"\n".join([*map(_line, jobs), b""]))
-        metrics.answered(jobs, [job for job in jobs if type(job.outcome) is Failure])
 
     def flush(self, *_: Any) -> None:
         with writing(self._path):

@@ -1,13 +1,12 @@
 """A request on its way through the worker."""
 
-from collections import defaultdict
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from msgspec import Struct
 
+from inferstream.schemas.columns import group
 from inferstream.schemas.messages import Request
 
-K = TypeVar("K")
 Headers = list[tuple[str, bytes | None]]
 
 JOB_OVERHEAD = 800
@@ -73,16 +72,6 @@ class Job(Struct, gc=False, eq=False):
     track: Any = None
     is_held: bool = False
     """Whether it is finished and waits in the ledger for an earlier request."""
-
-
-def group(jobs: list[Job], keys: list[K]) -> dict[K, list[Job]]:
-    """Sorts `jobs` by their `keys`, keeping their order. It is quickest when all are alike, as they mostly are."""
-    if keys and keys.count(keys[0]) == len(keys):
-        return {keys[0]: jobs}
-    groups = defaultdict(list)
-    for key, job in zip(keys, jobs, strict=True):
-        groups[key].append(job)
-    return groups
 
 
 def by_model(jobs: list[Job]) -> dict[str, list[Job]]:

@@ -15,14 +15,16 @@ from inferstream.formats.dead_letter import dead_letter
 from inferstream.schemas.job import Job
 from inferstream.schemas.messages import Failure, Rejected
 from inferstream.schemas.names import quote
+from inferstream.schemas.units import KiB
 from inferstream.streams.delivery import AtLeastOnce, Rewind
 from inferstream.streams.topics import Topics
-from inferstream.telemetry import metrics, watchdog
+from inferstream.telemetry import watchdog
 
 log = logging.getLogger(__name__)
 
 _FRAMING = 100
 """More than the bytes that Kafka puts around a batch of one record."""
+_AT_ONCE, _LARGE_OUTCOME = 128, 64 * KiB
 _UNENCODABLE = (TypeError, ValueError, OverflowError, RecursionError)
 _TOPIC_ERRORS = (KafkaError._UNKNOWN_TOPIC, KafkaError._UNKNOWN_PARTITION, KafkaError.TOPIC_AUTHORIZATION_FAILED)
 
@@ -36,31 +38,32 @@ class Outbox:
         self._bounced: list[tuple[Job, str, KafkaError]] = []
 
     def answer(self, jobs: list[Job]) -> None:
-        own = self._own_topics
-        topics = {*own, *filter(None, {job.request.reply_to for job in jobs})}
+        topics = {*self._own_topics, *filter(None, {job.request.reply_to for job in jobs})}
         self._topics.learn(topics)
         for topic in topics:
             self._fit_batches(topic)
         limits = {
             topic: facts.limit for topic in topics if not (facts := self._topics[topic]).refusal and not facts.needs_key
         }
-        produce, errors = self._delivery.begin().produce, []
-        for job in jobs:
-            if type(job.outcome) is not Failure:
+        for start in range(0, len(jobs), _AT_ONCE):
+            self._answer_together(jobs[start : start + _AT_ONCE], limits)
+
+    def _answer_together(self, jobs: list[Job], limits: dict[str, int]) -> None:
+        """Whatever goes wrong here happens again in `_answer_with_care`, and is dealt with there."""
+        own, produce = self._own_topics, self._delivery.begin().produce
+        for job, reply in zip(jobs, _small_results(jobs), strict=True):
+            if reply:
+                topic, value, key, partition, headers = reply
                 try:
-                    topic, value, key, partition, headers = job.track.format.result(job)
                     # The job's size is more than its key and headers take.
                     if partition < 0 and len(value) + job.size < limits[topic]:
                         on_failure = None if topic in own else partial(self._on_bounce, job)
                         produce(topic, value, key, -1, on_failure, None, 0, headers)  # A keyword would cost half again.
                         continue
-                except Exception:  # Whatever it was, it happens again below and is dealt with.
+                except Exception:
                     pass
             self._answer_with_care(job)
             produce = self._delivery.begin().produce
-            if type(job.outcome) is Failure:
-                errors.append(job)
-        metrics.answered(jobs, errors)
 
     def is_too_large(self, job: Job) -> bool:
         """Whether the result of `job` would be refused for its size."""
@@ -179,6 +182,18 @@ class Outbox:
     def _on_bounce(self, job: Job, error: KafkaError | None, message: Message) -> None:
         if error:
             self._bounced.append((job, str(message.topic()), error))
+
+
+def _small_results(jobs: list[Job]) -> list[Any]:
+    """With None for a job that has none, or a large one: many of those would take much memory."""
+    replies = []
+    for job in jobs:
+        try:
+            is_small = type(job.outcome) is not Failure and job.outcome_size < _LARGE_OUTCOME
+            replies.append(job.track.format.result(job) if is_small else None)
+        except Exception:
+            replies.append(None)
+    return replies
 
 
 def _refuse(job: Job, message: str) -> None:

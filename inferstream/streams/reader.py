@@ -14,7 +14,8 @@ from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 from inferstream.errors import SetupError
 from inferstream.formats.base import Format, NotNow
 from inferstream.pipeline import Pipeline
-from inferstream.schemas.job import Job, Sink, group
+from inferstream.schemas.columns import group
+from inferstream.schemas.job import Job, Sink
 from inferstream.streams.fetcher import MOST_RECORDS, Fetcher
 from inferstream.streams.partition import Partition, track_name
 from inferstream.telemetry import metrics, watchdog

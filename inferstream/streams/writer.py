@@ -122,6 +122,7 @@ class Writer:
             if released:
                 began = time.perf_counter()
                 self._outbox.answer(released)
+                metrics.answered(released)
                 metrics.spent("write", time.perf_counter() - began)
         finally:
             self._pipeline.release(released + dropped)

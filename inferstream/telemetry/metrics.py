@@ -12,7 +12,7 @@ from typing import get_args
 from prometheus_client import Counter, Histogram
 
 from inferstream.schemas.job import Job, by_model
-from inferstream.schemas.messages import Code
+from inferstream.schemas.messages import Code, Failure
 from inferstream.schemas.report import Incident, Tally
 from inferstream.telemetry import tracing
 
@@ -66,8 +66,9 @@ def called(model: str, requests: int) -> None:
     tally.batched += requests
 
 
-def answered(jobs: list[Job], errors: list[Job]) -> None:
-    """Counts jobs whose replies have been written. `errors` are those of them that failed."""
+def answered(jobs: list[Job]) -> None:
+    """Counts jobs whose replies have been written."""
+    errors = [job for job in jobs if type(job.outcome) is Failure]
     failures = _count_errors(errors) if errors else {}
     for model, group in by_model(jobs).items():
         tally, failed = _tallies[model], failures.get(model, 0)

@@ -199,7 +199,7 @@ class _Api:
 
     def _report(self) -> None:
         jobs, self._answered = self._answered, []
-        metrics.answered(jobs, [job for job in jobs if type(job.outcome) is Failure])
+        metrics.answered(jobs)
 
 
 def _status(failure: Failure) -> int:
