@@ -14,9 +14,9 @@ from msgspec.structs import astuple
 
 from inferstream.codecs.base import Allocate, Batch, Codec, Load, Sample, Tensors
 from inferstream.errors import SetupError
+from inferstream.schemas.columns import group
 from inferstream.schemas.config import Limits
 from inferstream.schemas.encoding import UNREADABLE, decoders
-from inferstream.schemas.columns import group
 from inferstream.schemas.job import Job
 from inferstream.schemas.messages import ABSENT, Rejected
 from inferstream.schemas.model_config import ModelConfig

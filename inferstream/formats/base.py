@@ -59,7 +59,7 @@ class Format(ABC):
         """A piece of a streamed result, if the format has such a thing."""
         return None
 
-    def check(self, signatures: Mapping[str, Signature]) -> None:  # noqa: B027
+    def check(self, signatures: Mapping[str, Signature]) -> None:
         """Raises `SetupError` at the start if it cannot feed a model. Those that Triton lacks for now are left out."""
 
     def resolve(self, job: Job) -> None:

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 _EXPIRED = Failure("deadline_exceeded", "`deadline_ms`, which is a Unix time, passed before the model could be called")
 _BUSY_PAUSE_SECONDS = 0.05
+_GATHER_SECONDS = 1
+"""The longest that a lane waits to fill a batch, which it only does while there is a backlog."""
 
 
 class Lane:
@@ -44,11 +46,11 @@ class Lane:
         self.busy = 0
         self.is_draining = False
         self.is_gathering = False
-        """Whether only full batches may start, because more requests are about to come."""
+        """Whether more requests are about to come, so that it may wait to fill a batch."""
         self.is_failing = False
         """Whether it has been down since it last served a batch. A sick server reports ready between failures."""
         self._config, self._budget, self._lock, self._spawn, self._settle = config, budget, lock, spawn, settle
-        self._stock = 1
+        self._stock, self._dispatched_at = 1, 0.0
 
     @property
     def problem(self) -> str | None:
@@ -71,7 +73,7 @@ class Lane:
             replica = min(free, key=attrgetter("busy"))
             codec, slots = replica.codec, self._slots(replica) * len(self.replicas)
             self._stock = max(2 * codec.window, 2 * slots)
-            if self.is_gathering and len(self.waiting) < codec.window:
+            if self.is_gathering and self._may_fill(codec.window):
                 return
             jobs, reserved = self.waiting.take(
                 codec.window,
@@ -81,6 +83,7 @@ class Lane:
             )
             if not jobs:
                 return
+            self._dispatched_at = time.monotonic()
             # Equally busy servers take turns.
             self.replicas = [*(other for other in self.replicas if other is not replica), replica]
             self._occupy(replica, 1, reserved)
@@ -96,9 +99,23 @@ class Lane:
         self._mark(replica, None)
         return None
 
-    def expire(self) -> list[Job]:
-        """Fails the waiting requests whose deadlines have passed, and returns them."""
-        return self.waiting.remove(partial(_expire, time.time() * 1000))
+    def expire(self) -> None:
+        """Fails the waiting requests whose deadlines have passed. Needs no lock."""
+        now = time.time() * 1000
+        self.fail(lambda job: job.request.deadline_ms is not None and job.request.is_late(now), _EXPIRED)
+
+    def fail(self, condition: Callable[[Job], bool], failure: Failure) -> int:
+        """Fails the waiting requests that meet `condition`, and counts them. Needs no lock."""
+        with self._lock:
+            jobs = self.waiting.remove(condition)
+        for job in jobs:
+            job.outcome = failure
+        self._settle(jobs)
+        return len(jobs)
+
+    def _may_fill(self, count: int) -> bool:
+        is_in_time = time.monotonic() - self._dispatched_at < _GATHER_SECONDS
+        return is_in_time and self.waiting.is_filling(count) and self._budget.requests.room(self.name) > 0
 
     def _slots(self, replica: Replica) -> int:
         return self._config.concurrency or replica.codec.concurrency
@@ -112,7 +129,9 @@ class Lane:
     def _serve(self, replica: Replica, jobs: list[Job], reserved: int) -> None:
         """Runs on a thread of its own, without the lock."""
         now = time.time() * 1000
-        expired = [job for job in jobs if job.request.deadline_ms is not None and _expire(now, job)]
+        expired = [job for job in jobs if job.request.deadline_ms is not None and job.request.is_late(now)]
+        for job in expired:
+            job.outcome = _EXPIRED
         suspects: dict[Job, Exception] = {}
         again: list[Job] = []
         try:
@@ -151,9 +170,3 @@ class Lane:
             log.warning("Model %s waits for Triton at %s: %s", self.name, replica.endpoint.url, problem)
         elif previous and not problem:
             log.info("Model %s is served by Triton at %s", self.name, replica.endpoint.url)
-
-
-def _expire(now_ms: float, job: Job) -> bool:
-    if job.request.deadline_ms is not None and job.request.deadline_ms < now_ms:
-        job.outcome = _EXPIRED
-    return job.outcome is _EXPIRED

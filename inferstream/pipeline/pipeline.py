@@ -2,7 +2,6 @@
 
 import logging
 import threading
-import time
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -12,19 +11,19 @@ from inferstream.errors import SetupError
 from inferstream.pipeline.allowance import Allowance
 from inferstream.pipeline.budget import Budget
 from inferstream.pipeline.cache import ResultCache
-from inferstream.pipeline.fetch import Fetcher
+from inferstream.pipeline.courier import Courier
 from inferstream.pipeline.lane import Lane
+from inferstream.pipeline.outages import watch_queues, watch_server
 from inferstream.pipeline.replica import Replica
-from inferstream.schemas.config import Config
 from inferstream.schemas.columns import group
+from inferstream.schemas.config import Config
 from inferstream.schemas.job import Job, Sink, by_model, outcome_size_of, size_of
-from inferstream.schemas.messages import Rejected
+from inferstream.telemetry import watchdog
 from inferstream.triton.access import check_access
 from inferstream.triton.endpoint import Endpoint
 
 log = logging.getLogger(__name__)
 
-_PROBE_SECONDS = 0.5
 _THREADS = 4096  # No limit in effect: each lane bounds its own, and threads start only when needed.
 
 
@@ -44,8 +43,8 @@ class Pipeline:
         self._gathering: set[str] = set()
         self._threads = ThreadPoolExecutor(_THREADS, "lane")
         self._allowance = Allowance(self.budget, self._lock)
-        self._fetcher = Fetcher(config, self._allowance, self._resume, on_crash)
-        self.store = self._fetcher.store
+        self._courier = Courier(config, self._allowance, self._resume, on_crash)
+        self.store = self._courier.store
         caches = {name: ResultCache(name, model.cache) for name, model in config.models.items() if model.cache}
         shared_bytes = self.budget.work.size // len(config.triton.url)
         self._endpoints = [Endpoint(url, config.triton, shared_bytes) for url in config.triton.url]
@@ -79,8 +78,10 @@ class Pipeline:
         if errors := [misfit for probe in probes if (misfit := probe.result())]:
             raise SetupError("\n".join(dict.fromkeys(map(str, errors))))
         for endpoint in self._endpoints:
-            self._spawn(partial(self._watch_server, endpoint))
-        self._spawn(partial(self._watch_queues, neighbours))
+            self._spawn(partial(watch_server, endpoint, self.lanes.values(), self._closed))
+        beside = {lane: [self.lanes[other] for other in neighbours.get(name, ())] for name, lane in self.lanes.items()}
+        grace, has_room = self._config.limits.outage_grace, partial(self.has_room, ample=True)
+        self._spawn(partial(watch_queues, beside, grace, has_room, self._closed))
 
     def submit(self, model: str, jobs: list[Job], sink: Sink) -> None:
         """Queues `jobs` for `model`. Those that have an outcome already are only counted against the budget."""
@@ -96,7 +97,11 @@ class Pipeline:
                 self.lanes[model].dispatch()
 
     def gather(self, models: Collection[str]) -> None:
-        """Until the next call, which must come soon, `models` start only full batches."""
+        """Until the next call, which must come soon, `models` may wait to fill their batches.
+
+        With many models on a topic each read brings each only part of a batch, and a call costs as much as hundreds of
+        small requests.
+        """
         with self._lock:
             for name in self._gathering.symmetric_difference(models):
                 self.lanes[name].is_gathering = name in models
@@ -105,7 +110,7 @@ class Pipeline:
 
     def spill(self, job: Job) -> None:
         """Moves a finished job's output to the store, and then hands the job to its sink again. Needs `can_spill`."""
-        self._fetcher.spill(job)
+        self._courier.spill(job)
 
     def release(self, jobs: list[Job]) -> None:
         """Gives back the memory of jobs that their sink is done with."""
@@ -123,7 +128,7 @@ class Pipeline:
         with self._lock:
             for lane in self.lanes.values():
                 self.release(lane.waiting.remove(condition))
-        self._fetcher.withdraw(condition, self.release)
+        self._courier.withdraw(condition, self.release)
 
     def has_room(self, model: str, *, ample: bool = False, wait: float = 0) -> bool:
         """Whether `model` may be given more, or with `ample` a good deal more, after at most `wait` seconds."""
@@ -131,15 +136,16 @@ class Pipeline:
         with self._lock:
             return self._lock.wait_for(lambda: pool.room(model) > (pool.held[model] // 3 if ample else 0), wait)
 
-    def wait_for_demand(self, timeout: float) -> None:
-        """Waits while every model has all the requests that it can use."""
-        with self._lock:
-            self._lock.wait_for(lambda: not all(lane.is_stocked for lane in self.lanes.values()), timeout)
+    def wait_for_demand(self) -> None:
+        """Holds a source back while more requests would help no model, or only take the interpreter from the lanes.
 
-    def wait_for_calm(self, timeout: float) -> None:
-        """Waits for the batches of the models that keep up, whose threads need the interpreter more than a source."""
+        Not for long: it must also find the bad requests and the deadlines that lie behind a slow model.
+        """
+        lanes = self.lanes.values()
         with self._lock:
-            self._lock.wait_for(lambda: all(lane.is_stocked or not lane.busy for lane in self.lanes.values()), timeout)
+            self._lock.wait_for(lambda: not all(lane.is_stocked for lane in lanes), 0.25)
+            if len(self._gathering) > 1:
+                self._lock.wait_for(lambda: all(not lane.busy or lane.is_stocked for lane in lanes), 0.05)
 
     def drain(self, timeout: float) -> None:
         """Starts no more batches, and waits for those under way."""
@@ -153,20 +159,14 @@ class Pipeline:
         self._closed.set()
         for lane in self.lanes.values():
             lane.is_draining = True  # Its calls are about to be cancelled, which is no fault of Triton's.
-        self._fetcher.close()
+        self._courier.close()
         for endpoint in self._endpoints:
             endpoint.close()
         self._threads.shutdown(wait=False)
 
     def _spawn(self, work: Callable[[], None]) -> None:
-        def guarded() -> None:
-            try:
-                work()
-            except BaseException as error:
-                self._on_crash(error)
-
         if not self._closed.is_set():
-            self._threads.submit(guarded)
+            self._threads.submit(watchdog.guard, self._on_crash, work)
 
     def _settle(self, jobs: list[Job]) -> None:
         if needy := [job for job in jobs if job.outcome is None]:
@@ -175,7 +175,7 @@ class Pipeline:
         for sink, own in group(jobs, [job.sink for job in jobs]).items():
             sink.finished(own)
         for job in needy:
-            self._fetcher.fetch(job)
+            self._courier.fetch(job)
 
     def _resume(self, job: Job) -> None:
         if job.outcome is not None:
@@ -183,41 +183,3 @@ class Pipeline:
         with self._lock:
             self.lanes[job.model].waiting.put_back([job])
             self.lanes[job.model].dispatch()
-
-    def _watch_server(self, endpoint: Endpoint) -> None:
-        replicas = [(lane, r) for lane in self.lanes.values() for r in lane.replicas if r.endpoint is endpoint]
-        while not self._closed.wait(_PROBE_SECONDS):
-            if any(replica.busy or replica.problem for _, replica in replicas):
-                endpoint.abandon_if_hung()
-            for lane, replica in replicas:
-                if replica.problem:
-                    lane.probe(replica)
-
-    def _watch_queues(self, neighbours: Mapping[str, Collection[str]]) -> None:
-        # The grace runs only while a neighbour is up, or a server that loads its models one by one would use it up.
-        down_alone_since: dict[str, float] = {}
-        while not self._closed.wait(_PROBE_SECONDS):
-            for name, lane in self.lanes.items():
-                with self._lock:
-                    self._settle(lane.expire())
-                others = [replica for other in neighbours.get(name, ()) for replica in self.lanes[other].replicas]
-                if not (lane.is_failing and any(replica.is_ready() for replica in others)):
-                    down_alone_since.pop(name, None)
-                    continue
-                down_for = time.monotonic() - down_alone_since.setdefault(name, time.monotonic())
-                if down_for < self._config.limits.outage_grace or self.has_room(name, ample=True):
-                    continue
-                if not any(replica.is_healthy() for replica in others):
-                    del down_alone_since[name]
-                elif problem := lane.problem:
-                    self._evict(lane, problem)
-
-    def _evict(self, lane: Lane, problem: str) -> None:
-        with self._lock:
-            jobs = lane.waiting.remove(lambda _: True)
-        log.error("Model %s holds up other models; %d of its requests become dead letters", lane.name, len(jobs))
-        message = f"model {lane.name!r} has been down for over {self._config.limits.outage_grace}: {problem}"
-        failure = Rejected("model_unavailable", message, retryable=True).failure
-        for job in jobs:
-            job.outcome = failure
-        self._settle(jobs)

@@ -12,8 +12,8 @@ from inferstream.errors import SetupError
 from inferstream.pipeline.blame import Judge
 from inferstream.pipeline.cache import ResultCache
 from inferstream.pipeline.runner import Runner
-from inferstream.schemas.config import Limits
 from inferstream.schemas.columns import group
+from inferstream.schemas.config import Limits
 from inferstream.schemas.job import Job
 from inferstream.schemas.messages import Failure, Rejected
 from inferstream.schemas.model_config import ModelConfig

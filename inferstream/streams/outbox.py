@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from confluent_kafka import KafkaError, KafkaException, Message
+from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
 from inferstream.errors import SetupError
 from inferstream.formats.base import Reply, source_of
@@ -16,7 +16,8 @@ from inferstream.schemas.job import Job
 from inferstream.schemas.messages import Failure, Rejected
 from inferstream.schemas.names import quote
 from inferstream.schemas.units import KiB
-from inferstream.streams.delivery import AtLeastOnce, Rewind
+from inferstream.streams.delivery import AtLeastOnce, Offsets, Rewind
+from inferstream.streams.output import Output
 from inferstream.streams.topics import Topics
 from inferstream.telemetry import watchdog
 
@@ -29,12 +30,13 @@ _UNENCODABLE = (TypeError, ValueError, OverflowError, RecursionError)
 _TOPIC_ERRORS = (KafkaError._UNKNOWN_TOPIC, KafkaError._UNKNOWN_PARTITION, KafkaError.TOPIC_AUTHORIZATION_FAILED)
 
 
-class Outbox:
-    """It is used by one thread only, and waits while the producer is full. Any method may raise `Rewind`."""
+class Outbox(Output):
+    """It waits while the producer is full."""
 
     def __init__(self, delivery: AtLeastOnce, topics: Topics, own_topics: Collection[str]) -> None:
         """`own_topics` are the configured ones. Callers name the others, which may come and go."""
         self._delivery, self._topics, self._own_topics = delivery, topics, own_topics
+        self.commit_seconds = delivery.commit_seconds
         self._bounced: list[tuple[Job, str, KafkaError]] = []
 
     def answer(self, jobs: list[Job]) -> None:
@@ -47,6 +49,48 @@ class Outbox:
         }
         for start in range(0, len(jobs), _AT_ONCE):
             self._answer_together(jobs[start : start + _AT_ONCE], limits)
+
+    def is_too_large(self, job: Job) -> bool:
+        with suppress(*_UNENCODABLE):
+            reply = type(job.outcome) is not Failure and job.track.format.result(job)
+            return bool(reply and (refusal := self._refusal(reply)) and refusal.code == "too_large")
+        return False
+
+    def answer_in_part(self, job: Job, sequence: int, output: Any) -> None:
+        """A partial reply that cannot be sent is dropped: the final one says why, or makes up for it."""
+        reply = job.track.format.partial(job, sequence, output)
+        if reply and not self._refusal(reply):
+            self._produce(reply, lambda error, message: None)
+
+    def hurry(self) -> None:
+        self._delivery.hurry()
+
+    def flush(self) -> None:
+        """Waits until every job given to `answer` has a reply that the broker has acknowledged."""
+        self._delivery.flush()
+        while bounced := self._bounced:
+            self._bounced = []
+            for topic in {topic for _, topic, _ in bounced}:
+                self._topics.forget(topic)
+            for job, topic, error in bounced:
+                is_about_size = error.code() in (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
+                if not (is_about_size and self._topics[topic].limit < self._delivery.batch_bytes):
+                    _refuse(job, f"the broker refused the reply on {quote(topic)}: {error.str()}")
+                self._answer_with_care(job)
+            self._delivery.flush()
+
+    def commit(self, offsets: list[TopicPartition], group: Offsets, *, wait: bool) -> None:
+        self._delivery.commit(offsets, group, wait=wait)
+
+    def reset(self) -> None:
+        """The cause may be that a topic has changed."""
+        self._delivery.reset()
+        self._bounced.clear()
+        for topic in self._own_topics:
+            self._topics.forget(topic)
+
+    def close(self) -> None:
+        self._delivery.close()
 
     def _answer_together(self, jobs: list[Job], limits: dict[str, int]) -> None:
         """Whatever goes wrong here happens again in `_answer_with_care`, and is dealt with there."""
@@ -64,40 +108,6 @@ class Outbox:
                     pass
             self._answer_with_care(job)
             produce = self._delivery.begin().produce
-
-    def is_too_large(self, job: Job) -> bool:
-        """Whether the result of `job` would be refused for its size."""
-        with suppress(*_UNENCODABLE):
-            reply = type(job.outcome) is not Failure and job.track.format.result(job)
-            return bool(reply and (refusal := self._refusal(reply)) and refusal.code == "too_large")
-        return False
-
-    def answer_in_part(self, job: Job, sequence: int, output: Any) -> None:
-        """A partial reply that cannot be sent is dropped: the final one says why, or makes up for it."""
-        reply = job.track.format.partial(job, sequence, output)
-        if reply and not self._refusal(reply):
-            self._produce(reply, lambda error, message: None)
-
-    def flush(self) -> None:
-        """Waits until every job given to `answer` has a reply that the broker has acknowledged."""
-        self._delivery.flush()
-        while bounced := self._bounced:
-            self._bounced = []
-            for topic in {topic for _, topic, _ in bounced}:
-                self._topics.forget(topic)
-            for job, topic, error in bounced:
-                is_about_size = error.code() in (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
-                if not (is_about_size and self._topics[topic].limit < self._delivery.batch_bytes):
-                    _refuse(job, f"the broker refused the reply on {quote(topic)}: {error.str()}")
-                self._answer_with_care(job)
-            self._delivery.flush()
-
-    def reset(self) -> None:
-        """Follows a `Rewind`, whose cause may be that a topic has changed."""
-        self._delivery.reset()
-        self._bounced.clear()
-        for topic in self._own_topics:
-            self._topics.forget(topic)
 
     def _answer_with_care(self, job: Job) -> None:
         format = job.track.format

@@ -1,4 +1,4 @@
-"""Where answers go when they do not go to Kafka."""
+"""Where a worker's answers go: to Kafka, through the `Outbox`, or in a replay to a file or a comparison."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -10,7 +10,7 @@ from inferstream.streams.delivery import Offsets
 
 
 class Output(ABC):
-    """Stands in for both the `Outbox` and the delivery of a `Writer`, whose thread alone calls it."""
+    """The writer's thread alone calls it. Any method may block, or raise `Rewind`."""
 
     commit_seconds = 1.0
 
@@ -18,15 +18,26 @@ class Output(ABC):
     def answer(self, jobs: list[Job]) -> None:
         """Takes finished jobs. Their memory is released when it returns."""
 
+    def answer_in_part(self, job: Job, sequence: int, output: Any) -> None:
+        """Takes a piece of a streamed result."""
+
+    def is_too_large(self, job: Job) -> bool:
+        """Whether the output of `job` must go to the store first."""
+        return False
+
+    def hurry(self) -> None:
+        """Says that no more answers are ready for now."""
+
+    def flush(self) -> None:
+        """Makes the answers so far last."""
+
     def commit(self, offsets: list[TopicPartition], group: Offsets, *, wait: bool) -> None:
-        """Follows `flush`, which must have made the answers last."""
+        """Follows `flush`."""
         if offsets:
             group.commit(offsets, wait=wait)
 
-    def is_too_large(self, job: Job) -> bool:
-        return False
+    def reset(self) -> None:
+        """Follows a `Rewind`."""
 
-    def _nothing(self, *_: Any) -> None:  # noqa: B027
-        pass
-
-    answer_in_part = hurry = flush = reset = close = _nothing
+    def close(self) -> None:
+        """Follows the last commit."""

@@ -22,8 +22,6 @@ from inferstream.telemetry import metrics, watchdog
 
 log = logging.getLogger(__name__)
 
-_GATHER_SECONDS = 0.25
-
 Tracks = list[tuple[str, Format, list[Job]]]
 
 
@@ -47,7 +45,6 @@ class Reader:
         self._paused: dict[Partition, Callable[[], bool]] = {}
         """Each with the test of whether it may go on."""
         self._is_stopping = False
-        self._is_crowded, self._gather_until = False, 0.0
 
     def open(self, partitions: list[Partition]) -> None:
         self._orders.put(partial(self._fetcher.start, [p for p in partitions if p.end is None or p.position < p.end]))
@@ -67,11 +64,7 @@ class Reader:
             if resumed := [partition for partition, may_go_on in self._paused.items() if may_go_on()]:
                 self._paused = {partition: test for partition, test in self._paused.items() if partition not in resumed}
                 self._fetcher.start(resumed)
-            # Reading ahead gains nothing while all models are stocked. In the end it is done anyway, to find bad
-            # requests and deadlines behind a slow model, and because librdkafka's events must be served.
-            self._pipeline.wait_for_demand(0.25)
-            if self._is_crowded:
-                self._pipeline.wait_for_calm(0.05)
+            self._pipeline.wait_for_demand()
             self._writer.wait_until_idle(0.05)
             messages = self._fetcher.read(0.05)
             began = time.perf_counter()
@@ -102,22 +95,12 @@ class Reader:
         for key, records in runs.items():
             if partition := self._fetcher.partitions.get(key):
                 self._take(partition, records, fresh)
-        self._gather(fresh.keys() - {""} if len(messages) >= MOST_RECORDS // 2 else set())
+        is_backlog = len(messages) >= MOST_RECORDS // 2
+        self._pipeline.gather(fresh.keys() - {""} if is_backlog else ())
         for model, jobs in fresh.items():
             self._pipeline.submit(model, jobs, self._writer)
         for event in events:
             self._handle(event)
-
-    def _gather(self, backlogged: set[str]) -> None:
-        """Lets batches fill over several reads while there is a backlog of small requests.
-
-        With many models on a topic each read brings each only part of a batch, and a call costs as much as hundreds of
-        such requests.
-        """
-        self._is_crowded = len(backlogged) > 1
-        if not backlogged or time.monotonic() > self._gather_until:
-            self._gather_until, backlogged = time.monotonic() + _GATHER_SECONDS, set()
-        self._pipeline.gather(backlogged)
 
     def _take(self, partition: Partition, records: list[Any], fresh: dict[str, list[Job]]) -> None:
         first, last = records[0], records[-1]

@@ -14,12 +14,12 @@ from confluent_kafka.admin import AclOperation, ConfigResource, NewTopic, Resour
 
 from inferstream.errors import SetupError
 from inferstream.schemas.config import TopicsConfig
+from inferstream.schemas.units import KAFKA_MESSAGE_LIMIT
 from inferstream.streams.admin import Admin
 from inferstream.telemetry import watchdog
 
 log = logging.getLogger(__name__)
 
-_BROKER_DEFAULT_LIMIT = 1_048_588
 _REQUEST_SECONDS = 3
 _MISSING = "does not exist"
 _REFUSALS = {
@@ -80,7 +80,7 @@ class Topics:
             )
         self._create([topic for topic in missing if topic in read], config, {})
         # A dead letter is its request and a little more.
-        room = {"max.message.bytes": str(max([_BROKER_DEFAULT_LIMIT, *(self[topic].limit for topic in read)]) + 16_384)}
+        room = {"max.message.bytes": str(max([KAFKA_MESSAGE_LIMIT, *(self[topic].limit for topic in read)]) + 16_384)}
         self._create([topic for topic in missing if topic not in read], config, {config.dead_letters: room})
         for topic in read:
             if self[topic].needs_key:
@@ -133,6 +133,6 @@ class Topics:
                 learnt_at=time.monotonic(),
                 refusal="may not be written" if is_denied else None,
                 partitions=len(description.partitions),
-                limit=int(settings.get("max.message.bytes", _BROKER_DEFAULT_LIMIT)),
+                limit=int(settings.get("max.message.bytes", KAFKA_MESSAGE_LIMIT)),
                 needs_key="compact" in settings.get("cleanup.policy", ""),
             )

@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from inferstream.errors import SetupError
 from inferstream.pipeline import Pipeline
@@ -26,6 +25,7 @@ from inferstream.streams.reader import Reader
 from inferstream.streams.routes import routes_of
 from inferstream.streams.topics import Topics
 from inferstream.streams.writer import Writer
+from inferstream.telemetry import watchdog
 
 log = logging.getLogger(__name__)
 
@@ -94,16 +94,14 @@ class Worker:
         topics = Topics(Admin(kafka))
         written = {topic for format in formats for topic in format.topics}
         topics.prepare(self.routes.keys(), written, self.config.topics)
-        delivery, outbox = self._open_output(topics, written)
+        output = self._output or self._open_outbox(topics, written)
         if self._is_bounded:
-            delivery.commit_seconds = min(delivery.commit_seconds, _BOUNDED_COMMIT_SECONDS)
+            output.commit_seconds = min(output.commit_seconds, _BOUNDED_COMMIT_SECONDS)
         with self._starting:
             if self._is_stopping:
                 return
             self._reader = reader = Reader(self._make_fetcher(kafka, self.pipeline.budget.prefetch), self.pipeline)
-            self.writer = Writer(
-                kafka, self.routes, pipeline=self.pipeline, reader=reader, delivery=delivery, outbox=outbox
-            )
+            self.writer = Writer(kafka, self.routes, self.pipeline, reader, output)
         reading = self._spawn("reader", partial(reader.run, self.writer))
         log.info("Reading %s as the group %s", ", ".join(self.routes), kafka.group)
         self.writer.run()
@@ -111,13 +109,9 @@ class Worker:
         with suppress(InvalidStateError):
             self.ended.set_result(None)
 
-    def _open_output(self, topics: Topics, written: set[str]) -> tuple[AtLeastOnce, Outbox]:
-        if self._output:
-            both: Any = self._output
-            return both, both
+    def _open_outbox(self, topics: Topics, written: set[str]) -> Outbox:
         kind = ExactlyOnce if self.config.kafka.delivery == "exactly_once" else AtLeastOnce
-        delivery = kind(self.config.kafka, self.pipeline.budget.unsent)
-        return delivery, Outbox(delivery, topics, written)
+        return Outbox(kind(self.config.kafka, self.pipeline.budget.unsent), topics, written)
 
     def _neighbours(self) -> dict[str, set[str]]:
         neighbours: dict[str, set[str]] = defaultdict(set)
@@ -128,13 +122,7 @@ class Worker:
         return neighbours
 
     def _spawn(self, name: str, work: Callable[[], None]) -> threading.Thread:
-        def guarded() -> None:
-            try:
-                work()
-            except BaseException as error:
-                self._crash(error)
-
-        thread = threading.Thread(target=guarded, name=name, daemon=True)
+        thread = threading.Thread(target=watchdog.guard, args=(self._crash, work), name=name, daemon=True)
         thread.start()
         return thread
 

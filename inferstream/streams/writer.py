@@ -20,9 +20,9 @@ from inferstream.schemas.job import Job
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.streams import ledger
 from inferstream.streams.checkpoint import Checkpoint
-from inferstream.streams.delivery import AtLeastOnce, Rewind
+from inferstream.streams.delivery import Rewind
 from inferstream.streams.group import Group
-from inferstream.streams.outbox import Outbox
+from inferstream.streams.output import Output
 from inferstream.streams.partition import Partition, PartitionKey, Route
 from inferstream.streams.reader import Reader, Tracks
 from inferstream.telemetry import metrics, watchdog
@@ -38,17 +38,9 @@ class Writer:
     """Its public methods, but for `run`, may be called from any thread; they only leave an event for it."""
 
     def __init__(
-        self,
-        kafka: KafkaConfig,
-        routes: Mapping[str, Route],
-        *,
-        pipeline: Pipeline,
-        reader: Reader,
-        delivery: AtLeastOnce,
-        outbox: Outbox,
+        self, kafka: KafkaConfig, routes: Mapping[str, Route], pipeline: Pipeline, reader: Reader, output: Output
     ) -> None:
-        self._routes, self._pipeline, self._reader = routes, pipeline, reader
-        self._delivery, self._outbox = delivery, outbox
+        self._routes, self._pipeline, self._reader, self._output = routes, pipeline, reader, output
         self.group = Group(kafka, on_assigned=self._open, on_revoked=self._revoke)
         self.partitions: dict[PartitionKey, Partition] = {}
         self.committed: dict[PartitionKey, Checkpoint] = {}
@@ -89,16 +81,16 @@ class Writer:
                     self._has_news = True
                     event()
                 if self._events.empty():
-                    self._delivery.hurry()
+                    self._output.hurry()
                 if (now := time.monotonic()) >= poll_at:
                     poll_at = now + _POLL_SECONDS
                     self.group.poll()
                 if now >= commit_at and (self._has_news or self.group.unsure):
                     self._commit(wait=False)
-                    commit_at = time.monotonic() + self._delivery.commit_seconds
+                    commit_at = time.monotonic() + self._output.commit_seconds
         self._revoke(list(self.partitions), False)
         self.group.leave()
-        self._delivery.close()
+        self._output.close()
 
     def _admit(self, partition: Partition, position: int, tracks: Tracks, failed: list[Job]) -> None:
         for name, format, jobs in tracks:
@@ -110,7 +102,7 @@ class Writer:
     def _finish_or_spill(self, jobs: list[Job]) -> None:
         if self._pipeline.can_spill:
             large = [job for job in jobs if job.outcome_size > _SMALL_OUTCOME and not job.is_spilled]
-            for job in filter(self._outbox.is_too_large, large):
+            for job in filter(self._output.is_too_large, large):
                 job.is_spilled = True
                 jobs.remove(job)
                 self._pipeline.spill(job)
@@ -121,7 +113,7 @@ class Writer:
         try:
             if released:
                 began = time.perf_counter()
-                self._outbox.answer(released)
+                self._output.answer(released)
                 metrics.answered(released)
                 metrics.spent("write", time.perf_counter() - began)
         finally:
@@ -129,12 +121,12 @@ class Writer:
 
     def _answer_in_part(self, job: Job, sequence: int, output: Any) -> None:
         if not job.track.ledger.is_closed:
-            self._outbox.answer_in_part(job, sequence, output)
+            self._output.answer_in_part(job, sequence, output)
 
     def _commit(self, *, wait: bool) -> None:
         began, self._has_news = time.perf_counter(), False
         self._is_idle.set()  # From here it mostly waits for the broker.
-        self._outbox.flush()
+        self._output.flush()
         checkpoints = {key: partition.ledger.checkpoint() for key, partition in self.partitions.items()}
         # A commit that was not waited for may yet fail, so the last one before a handover repeats them all.
         unsure = checkpoints.keys() if wait else self.group.unsure
@@ -144,7 +136,7 @@ class Writer:
             if checkpoint.read >= 0 and (checkpoint != self.committed.get(key) or key in unsure)
         ]
         self.group.unsure = set()
-        self._delivery.commit(offsets, self.group, wait=wait)
+        self._output.commit(offsets, self.group, wait=wait)
         self.committed = checkpoints
         metrics.spent("commit", time.perf_counter() - began)
 
@@ -183,5 +175,5 @@ class Writer:
             log.warning("Going back to the last commit: %s", reason)
             keys = list(self.partitions)
             self._close(keys)
-            self._outbox.reset()
+            self._output.reset()
             self.group.reopen(keys)

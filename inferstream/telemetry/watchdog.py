@@ -1,10 +1,20 @@
-"""Finds threads that have stopped in our own code or a codec's, as opposed to those that wait for a server."""
+"""Finds threads that have crashed, or stopped in our own code or a codec's rather than to wait for a server."""
 
 import os
 import time
+from collections.abc import Callable
 from threading import Thread, Timer, current_thread
+from typing import Any
 
 _working: dict[Thread, tuple[str, float]] = {}
+
+
+def guard(on_crash: Callable[[BaseException], None], work: Callable[..., object], *arguments: Any) -> None:
+    """Runs `work` where nobody waits for it, so that a fault there stops the worker and not just one thread."""
+    try:
+        work(*arguments)
+    except BaseException as error:
+        on_crash(error)
 
 
 def beat(what: str = "") -> None:

@@ -46,6 +46,18 @@ def test_no_job_is_lost_or_doubled_by_being_put_back_set_aside_or_removed(sizes,
     assert sorted(map(id, done)) == sorted(map(id, jobs))
 
 
+def test_sources_take_turns():
+    batcher, backlog, calls = Batcher(), jobs_of([1] * 6), jobs_of([1] * 3)
+    for call in calls:
+        call.sink = "HTTP"
+    batcher.add(backlog)
+    assert batcher.is_filling(99)
+    batcher.add(calls)
+    assert not batcher.is_filling(99)
+    taken = [batcher.take(2, 99, 0, may_start_new=True)[0] for _ in range(5)]
+    assert taken == [backlog[:2], calls[:2], backlog[2:4], calls[2:], backlog[4:]]
+
+
 def test_returned_jobs_go_first_and_suspects_last():
     batcher, (suspect, new, returned) = Batcher(), jobs_of([1, 1, 1])
     batcher.set_aside([suspect])

@@ -23,6 +23,7 @@ from inferstream.store import Damaged, Missing, Store, Unreachable, digest_of
 from inferstream.store.download import Downloader, Transient
 from inferstream.store.spill import split
 from inferstream.store.threads import DaemonThreads
+from inferstream.telemetry import watchdog
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ class _Errand:
     work: asyncio.Task[None] | asyncio.TimerHandle | None = None
 
 
-class Fetcher:
+class Courier:
     """Its public methods may be called from any thread, and return at once."""
 
     def __init__(
@@ -64,7 +65,8 @@ class Fetcher:
     ) -> None:
         """`resume` takes a job back once it has its content or an outcome."""
         self.store = Store(config.store.url, config.store.endpoint) if config.store.url else None
-        self._config, self._allowance, self._resume, self._on_crash = config, allowance, resume, on_crash
+        self._config, self._allowance, self._resume = config, allowance, resume
+        self._guarded = partial(watchdog.guard, on_crash)
         self._downloader = Downloader(config)
         self._errands: dict[Job, _Errand] = {}
         self._lines: dict[tuple[str, str], _Line] = defaultdict(_Line)
@@ -72,7 +74,7 @@ class Fetcher:
         self._closed = asyncio.Event()
         self._loop = asyncio.new_event_loop()
         self._loop.set_default_executor(DaemonThreads(_AT_ONCE, "resolver"))
-        threading.Thread(target=self._run, name="fetcher", daemon=True).start()
+        threading.Thread(target=self._run, name="courier", daemon=True).start()
 
     def fetch(self, job: Job) -> None:
         """Gets the content that `job` lacks, or fails it."""
@@ -93,12 +95,6 @@ class Fetcher:
         with suppress(RuntimeError):  # The loop has been closed.
             self._loop.call_soon_threadsafe(self._guarded, function, *arguments)
 
-    def _guarded(self, function: Callable[..., None], *arguments: Any) -> None:
-        try:
-            function(*arguments)
-        except Exception as error:
-            self._on_crash(error)
-
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             self._guarded(runner.run, self._watch())
@@ -107,7 +103,8 @@ class Fetcher:
         while not self._closed.is_set():
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._closed.wait(), _RETRY_SECONDS)
-            for job in self._remove(partial(_is_late, time.time() * 1000)):
+            # A job that has an output is past its deadline's reach.
+            for job in self._remove(lambda job: job.outcome is None and job.request.is_late(time.time() * 1000)):
                 job.outcome = _EXPIRED
                 self._resume(job)
         self._remove(lambda _: True)
@@ -178,7 +175,7 @@ class Fetcher:
         try:
             if errand.address is None:
                 await self._store_output(job)
-            elif _is_late(time.time() * 1000, job):
+            elif job.request.is_late(time.time() * 1000):
                 job.outcome = _EXPIRED
             else:
                 job.content = (job.content or {}) | {errand.address: await self._load(job, errand, errand.address)}
@@ -232,8 +229,3 @@ class Fetcher:
             except Unreachable as error:
                 log.warning("Requests wait: %s", str(error))
             await asyncio.sleep(_RETRY_SECONDS)
-
-
-def _is_late(now_ms: float, job: Job) -> bool:
-    """A job that has an output is past its deadline's reach."""
-    return job.outcome is None and job.request.deadline_ms is not None and job.request.deadline_ms < now_ms
