@@ -3,17 +3,15 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, Unpack
 
 from inferstream.client.caller import Caller, Options, Settings
 from inferstream.client.inputs import Ref, check_several
-from inferstream.client.pieces import Pieces
-from inferstream.client.replies import ModelInfo, Result, unwrap
-from inferstream.client.transport import Call, Outcome, WouldBlock
-from inferstream.client.window import Window
+from inferstream.client.mailbox import Mailbox
+from inferstream.client.replies import ModelInfo, Pieces, Result, unwrap
+from inferstream.client.transport import Call, Outcome, Window, WouldBlock
 from inferstream.schemas.config import Config
 
 _TURN = 64
@@ -25,7 +23,7 @@ class AsyncClient:
 
     def __init__(self, config: Config | str | Path | None = None, **settings: Unpack[Settings]) -> None:
         self._caller = Caller(config, settings)
-        self._mailbox: _Mailbox | None = None
+        self._mailbox: Mailbox | None = None
 
     async def __aenter__(self) -> Self:
         return self
@@ -134,35 +132,13 @@ class AsyncClient:
     async def _start(self, take: Callable[[Outcome], None], model: str, input: Any, options: Any) -> Call:
         loop, mailbox = asyncio.get_running_loop(), self._mailbox
         if not mailbox or mailbox.loop is not loop:
-            mailbox = self._mailbox = _Mailbox(loop)
+            mailbox = self._mailbox = Mailbox(loop)
         deliver = partial(mailbox.post, take)
         try:
             return self._caller.start(deliver, model, input, False, **options)
         except WouldBlock:
             pass
         return await asyncio.to_thread(self._caller.start, deliver, model, input, **options)
-
-
-class _Mailbox:
-    """Carries outcomes from our threads to a loop, which it wakes once for as many as arrive together."""
-
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.loop = loop
-        self._mail: deque[tuple[Callable[[Outcome], None], Outcome]] = deque()
-        self._has_rung = False
-
-    def post(self, take: Callable[[Outcome], None], outcome: Outcome) -> None:
-        self._mail.append((take, outcome))
-        if not self._has_rung:
-            self._has_rung = True
-            with suppress(RuntimeError):  # The loop is closed, and nobody waits.
-                self.loop.call_soon_threadsafe(self._empty)
-
-    def _empty(self) -> None:
-        self._has_rung = False
-        while self._mail:
-            take, outcome = self._mail.popleft()
-            take(outcome)
 
 
 def _fill(future: asyncio.Future[Outcome], outcome: Outcome) -> None:

@@ -11,10 +11,8 @@ from typing import Any, Literal, Self, Unpack, overload
 from inferstream.client.caller import Caller, Options, Settings
 from inferstream.client.errors import InferenceError
 from inferstream.client.inputs import Ref, check_several
-from inferstream.client.pieces import Pieces
-from inferstream.client.replies import ModelInfo, Result, unwrap
-from inferstream.client.transport import Call, Outcome
-from inferstream.client.window import Window
+from inferstream.client.replies import ModelInfo, Pieces, Result, unwrap
+from inferstream.client.transport import Call, Outcome, Window
 from inferstream.schemas.config import Config
 
 

@@ -31,6 +31,7 @@ class Listener:
             allow_auto_create_topics=False,
             enable_auto_commit=False,
             metrics_enabled=False,
+            enable_incremental_fetch_sessions=False,  # They pay only for many partitions.
             max_poll_records=5000,
             retry_backoff_ms=10,  # `poll` sleeps this long if a fetch completes just as it begins.
         )

@@ -1,8 +1,8 @@
 """Requests out, through kafka-python's producer."""
 
 import atexit
-import os
 import random
+import selectors
 import time
 from contextlib import closing
 from functools import partial
@@ -23,7 +23,12 @@ from inferstream.schemas.units import KAFKA_MESSAGE_LIMIT, GiB, KiB
 
 _FRAMING = 200
 """More than what Kafka, and our own headers, add to a request."""
-_CONNECTING = {"bootstrap_timeout_ms": 10_000, "reconnect_backoff_max_ms": 1000}
+_CONNECTING = {
+    "bootstrap_timeout_ms": 10_000,
+    "reconnect_backoff_max_ms": 1000,
+    # kafka-python registers a socket anew for each read and write, which with epoll takes two system calls.
+    "selector": getattr(selectors, "PollSelector", selectors.SelectSelector),
+}
 
 
 class _Topic(NamedTuple):
@@ -92,7 +97,7 @@ class KafkaTransport(Transport):
         self._produce(call, value, key, headers)
 
     def flush(self) -> None:
-        if self._has_published and not self._is_closed and self._process == os.getpid():
+        if self._has_published and not self._is_closed and self._is_started_here:
             self._producer.flush()
 
     def close(self) -> None:
@@ -157,9 +162,6 @@ class KafkaTransport(Transport):
                 metrics_enabled=False,
             )
             atexit.register(self.flush)  # kafka-python's own handler, which runs after ours, waits only a second.
-        if topic not in self._limits:
-            self._producer.partitions_for(topic)
-            self._limits[topic] = usable[topic].limit - _FRAMING
         if awaits_reply and not self._listener:
             partition = random.randrange(usable[self._reply_topic].partitions)
             self._routing = [("kafka_replyPartition", partition.to_bytes(4))]
@@ -167,6 +169,9 @@ class KafkaTransport(Transport):
             refusals = usable[default].partitions if default in usable and default != self._reply_topic else 0
             watched = [(default, number) for number in range(refusals)]
             self._listener = Listener(options, (self._reply_topic, partition), watched, self)
+        if topic not in self._limits:  # Last, since a new producer waits 100 ms before it asks for metadata again.
+            self._producer.partitions_for(topic)
+            self._limits[topic] = usable[topic].limit - _FRAMING
 
     def _hint(self) -> str:
         if self._listener and self._listener.has_heard:

@@ -1,4 +1,4 @@
-"""What Kafka and HTTP have in common: the calls that await a reply, their timeouts, and a bound on what is unsent."""
+"""What Kafka and HTTP have in common: the calls that await a reply, their timeouts, and bounds on their bytes."""
 
 import logging
 import os
@@ -23,6 +23,7 @@ Outcome = Result | InferenceError
 Headers = list[tuple[str, bytes]]
 
 UNSENT_BYTES = 32 * MiB
+_WINDOW_CALLS, _WINDOW_BYTES = 4096, 64 * MiB
 _REQUEST_OVERHEAD = 1000
 _TICK = 0.002
 
@@ -57,6 +58,22 @@ class Call(Struct, gc=False):
         return error
 
 
+class Window:
+    """How many of `map`'s calls may be under way: fewer once replies are slow, so that none of them times out."""
+
+    def __init__(self, timeout: float | None, most: int | None) -> None:
+        self._patience = (60 if timeout is None else timeout) / 4
+        self._most = most or _WINDOW_CALLS
+        self._usual_bytes = 1.0
+        self.size = min(4, self._most)
+
+    def note(self, seconds: float, size: int) -> None:
+        """Takes account of a call that has ended."""
+        self._usual_bytes = max(size, 0.99 * self._usual_bytes, 1)
+        wanted = self.size + (1 if seconds < self._patience else -1)
+        self.size = max(min(wanted, self._most, int(_WINDOW_BYTES / self._usual_bytes)), 1)
+
+
 class Transport(ABC):
     """Any thread may call any method. Nothing connects, and no thread starts, before the first request."""
 
@@ -65,7 +82,7 @@ class Transport(ABC):
     def __init__(self) -> None:
         self._calls: dict[bytes, Call] = {}
         self._numbers, self._prefix = count(), b""
-        self._unsent, self._room = 0, threading.Condition(threading.Lock())
+        self._unsent, self._counting, self._has_room = 0, threading.Lock(), threading.Event()
         self._next_expiry, self._alarm = inf, threading.Event()
         self._setting_up = threading.Lock()
         self._loaders = ThreadPoolExecutor(8, "inferstream-store")
@@ -84,7 +101,7 @@ class Transport(ABC):
         """Like `send`, for a transport whose `prepare` admits that no reply is awaited."""
         raise NotImplementedError
 
-    def flush(self) -> None:  # noqa: B027
+    def flush(self) -> None:
         """Waits for what was published."""
 
     def new_token(self) -> bytes:
@@ -94,20 +111,23 @@ class Transport(ABC):
     def admit(self, call: Call, *, block: bool) -> None:
         """Waits for room for the call's request. One that is larger than all the room goes alone."""
         size = call.size + _REQUEST_OVERHEAD
-        with self._room:
-            while self._unsent and self._unsent + size > UNSENT_BYTES:
-                if not block:
-                    raise WouldBlock
-                if self._is_closed or time.monotonic() > call.expiry:
-                    raise TransportError(f"earlier requests are still unsent, and fill the {UNSENT_BYTES // MiB} MiB")
-                self._room.wait(0.05)
-            self._unsent += size
+        while True:
+            with self._counting:
+                if not self._unsent or self._unsent + size <= UNSENT_BYTES:
+                    self._unsent += size
+                    return
+                self._has_room.clear()
+            if not block:
+                raise WouldBlock
+            if self._is_closed or time.monotonic() > call.expiry:
+                raise TransportError(f"earlier requests are still unsent, and fill the {UNSENT_BYTES // MiB} MiB")
+            self._has_room.wait(0.05)
 
     def release(self, request_size: int) -> None:
-        with self._room:
+        with self._counting:
             self._unsent -= request_size + _REQUEST_OVERHEAD
-            if self._unsent < UNSENT_BYTES // 2:
-                self._room.notify_all()
+            if not self._has_room.is_set() and self._unsent < UNSENT_BYTES // 2:
+                self._has_room.set()
 
     def expect(self, call: Call) -> None:
         """Comes before the request is sent, so that even a reply that comes at once finds its call."""
@@ -148,16 +168,24 @@ class Transport(ABC):
         self.fail_all("the client was closed before the reply came")
         self._loaders.shutdown(wait=False, cancel_futures=True)
 
+    @property
+    def _is_started_here(self) -> bool:
+        return self._process == os.getpid()
+
     def _check_open(self) -> None:
         if self._is_closed:
             raise RuntimeError("the client is closed")
-        if self._process != os.getpid():
+        if not self._is_started_here:
             with self._setting_up:
                 if not self._process:
-                    self._prefix, self._process = os.urandom(8).hex().encode(), os.getpid()
-                    threading.Thread(target=self._expire, name="inferstream-timeouts", daemon=True).start()
-            if self._process != os.getpid():
+                    self._start()
+                    self._process = os.getpid()
+            if not self._is_started_here:
                 raise RuntimeError("this client was used before the process forked; make one in each process")
+
+    def _start(self) -> None:
+        self._prefix = os.urandom(8).hex().encode()
+        threading.Thread(target=self._expire, name="inferstream-timeouts", daemon=True).start()
 
     def _settle(self, call: Call, outcome: Outcome) -> None:
         is_partial = type(outcome) is Result and outcome.sequence is not None

@@ -6,7 +6,9 @@ import io
 import pickle
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import count, islice
 from typing import get_args
 
@@ -214,6 +216,31 @@ def test_http_says_why_it_cannot_call(service):
     for words, settings in cases.items():
         with Client(**settings) as client, pytest.raises(api.TransportError, match=words):
             client.infer("double", [1])
+    for url in "127.0.0.1:6066", "http://", "http://127.0.0.1:port":
+        with pytest.raises(SetupError, match="as in http://"):
+            Client(url=url)
+
+
+def test_http_outlasts_a_dropped_connection_and_a_busy_proxy():
+    statuses = [None, 503, 429, 200]
+
+    class Proxy(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            if status := statuses.pop(0) if statuses else 503:
+                self.send_response_only(status)
+                self.send_header("Content-Type", "application/json" if status == 200 else "text/html")
+                self.end_headers()
+                self.wfile.write(b'{"status": "ok", "output": 7}' if status == 200 else b"<h1>Busy</h1>")
+
+    with HTTPServer(("127.0.0.1", 0), Proxy) as proxy, Client(url=f"http://127.0.0.1:{proxy.server_port}") as client:
+        threading.Thread(target=proxy.serve_forever, args=[0.01], daemon=True).start()
+        assert client.infer("m", [1]).output == 7
+        with pytest.raises(api.DeadlineExceeded):
+            client.infer("m", [1], timeout=0.1)
+        with pytest.raises(api.TransportError, match="busy"):
+            client.put(b"content")
+        proxy.shutdown()
 
 
 def test_a_reply_topic_of_ones_own(service):

@@ -13,8 +13,8 @@ from kafka.future import Future
 
 from inferstream import client as api
 from inferstream.client import Client, Result, over_kafka
-from inferstream.client.pieces import Pieces
-from inferstream.client.window import Window
+from inferstream.client.replies import Pieces
+from inferstream.client.transport import Window
 from inferstream.errors import SetupError
 from inferstream.local.process import free_port
 from inferstream.schemas.outputs import GeneratedText
