@@ -12,7 +12,8 @@ from inferstream.config import load_config
 
 config = load_config()
 name = f"{config.kafka.group}-alerts"  # Faust's group must not be the worker's.
-app = faust.App(name, broker=[f"kafka://{server}" for server in config.kafka.bootstrap_servers], web_enabled=False)
+app = faust.App(name, broker=[f"kafka://{server}" for server in config.kafka.bootstrap_servers])
+app.boot_strategy.enable_web = False  # Faust would want port 6066, as a worker does, and ignores `web_enabled` here.
 
 add_worker(app, config)  # Leave this out where workers run on their own.
 client = add_client(app, config)

@@ -39,7 +39,7 @@ ROLES = {
 
 @pytest.fixture(scope="package")
 def service(kafka, triton, tmp_path_factory):
-    """One worker, with a store and HTTP, and a model of each task named after it."""
+    """One worker, with a store and HTTP, and a model of each task named after it, and those that the manual names."""
     folder = tmp_path_factory.mktemp("client")
     outputs = {name: (datatype, dims) for name, (datatype, dims, _) in VISION.items()}
     vision = f"""
@@ -50,11 +50,15 @@ def service(kafka, triton, tmp_path_factory):
     load_model(triton, "client_vision", signatures.FILES, outputs, vision)
     load_model(triton, "client_llm", *signatures.VLLM, max_batch=0, config=signatures.DECOUPLED)
     load_model(triton, "client_painter", *signatures.DIFFUSION, max_batch=0)
+    risk = 'return {"risk": inputs["x"][:, :1] / inputs["x"][:, 1:]}'
+    load_model(triton, "client_fraud", {"x": ("FP32", [2])}, {"risk": ("FP32", [1])}, risk, version=3)
     models = {task: {"triton_model": "client_vision", "task": task, "tensors": roles} for task, roles in ROLES.items()}
     models["double"] = {"triton_model": "client_double"}
     models["pinned"] = {"triton_model": "client_double", "version": 1, "sha256": "ab" * 32}
     models["text_generation"] = {"triton_model": "client_llm", "task": "text_generation"}
     models["text_to_image"] = {"triton_model": "client_painter", "task": "text_to_image"}
+    names = {"resnet": "classification", "minilm": "embedding", "yolo": "detection", "llm": "text_generation"}
+    models |= {name: models[task] for name, task in names.items()} | {"fraud": {"triton_model": "client_fraud"}}
     store = {"url": str(folder / "store"), "wait": "50ms"}
     web = {"infer": True, "token": "a-token-for-the-tests"}
     with Service(kafka, triton, folder / "service", partitions=2, models=models, store=store, web=web) as service:
