@@ -1,7 +1,7 @@
 """`inferstream send`."""
 
-import codecs
 import gc
+import io
 import json
 import os
 import sys
@@ -40,7 +40,7 @@ def _parameter(text: str) -> tuple[str, Any]:
 @parsed_by
 def _encoding(name: str) -> str:
     try:
-        return codecs.lookup(name).name
+        return io.TextIOWrapper(io.BytesIO(), name).encoding
     except LookupError as error:
         raise ValueError(error) from None
 

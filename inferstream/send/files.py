@@ -29,6 +29,8 @@ _DATA = {".json", *_JSON_LINES, *_TABLES}
 _IN_FOLDERS = {"images": _IMAGES, "either": _IMAGES | {".txt"}, "text": _DATA | {".txt"}, "numbers": _DATA | {".npy"}}
 _OTHER_FORMATS = {".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".docx", ".pdf", ".npz", ".zip", ".gz"}
 _LIKELY = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_HEAD = 16 * MiB
+"""How much of a file tells its encoding."""
 _LARGEST_JSON = 256 * MiB
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _ONE_DOCUMENT = re.compile(r"\s*(?:[{[]\s*$|\[\s*{)")
@@ -95,11 +97,11 @@ def _natural(path: Path) -> list[Any]:
 
 
 def _lines(file: Any, reading: Reading, note: Note) -> Iterator[str]:
-    buffered = io.BufferedReader(file, MiB)
-    encoding = reading.encoding or chardet.detect(buffered.peek(), max_bytes=MiB, include_encodings=_LIKELY)["encoding"]
-    if not reading.encoding and encoding == "Windows-1252":
+    file = io.BufferedReader(file, _HEAD)
+    encoding = reading.encoding or chardet.detect(file.peek(), max_bytes=_HEAD, include_encodings=_LIKELY)["encoding"]
+    text = io.TextIOWrapper(file, encoding, "surrogateescape")
+    if encoding == "Windows-1252":
         note("not UTF-8, so read as Windows-1252; --encoding names another")
-    text = io.TextIOWrapper(buffered, "utf-8" if encoding in (None, "ascii") else encoding, "surrogateescape")
     for number, line in enumerate(iter(partial(text.readline, reading.limit + 1), ""), 1):
         if len(line) > reading.limit:
             raise ValueError(f"line {number} is longer than the limit of {reading.limit} bytes; the rest was not read")

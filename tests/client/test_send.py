@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import shlex
 import subprocess
 import sys
 from contextlib import suppress
@@ -14,6 +15,7 @@ from click.testing import CliRunner
 from PIL import Image
 
 from inferstream.cli import main
+from tests.docs import blocks
 
 GRAY = (128, 128, 128)
 
@@ -32,6 +34,23 @@ def send(service, tmp_path, monkeypatch):
     return send
 
 
+def test_the_examples_of_the_manual(send, picture):
+    Path("photos").mkdir()
+    picture.rename("photos/a.png")
+    Path("payments.csv").write_text("txn,card_age,amount\nt1,2,4000\n")
+    replies = []
+    for line in blocks("send.md", "sh")[0].splitlines():
+        before, _, arguments = line.partition(" > ")[0].partition("inferstream send ")
+        replies += send(*shlex.split(arguments), input="".join(shlex.split(before)[1:2])).replies
+    assert [(reply["id"], reply["status"]) for reply in replies] == [
+        ("photos/a.png", "ok"),
+        ("t1", "ok"),
+        ("-:1", "ok"),
+    ]
+    assert replies[1]["output"]["risk"]["data"] == [2000]
+    assert Path("boxes/a.drawn.png").exists()
+
+
 def test_replies_come_in_order_and_a_failure_sets_the_status(send):
     np.save("a.npy", [1.0, 2.0])
     Path("b.csv").write_text("p;q\r\n1,5;2\r\nn/a;2\r\n")
@@ -48,7 +67,12 @@ def test_replies_come_in_order_and_a_failure_sets_the_status(send):
 
 @pytest.mark.parametrize(
     ("option", "value", "cause"),
-    [("-p", "top_k", "NAME=VALUE"), ("--timeout", "5", "30s"), ("--encoding", "ansi?!x", "unknown encoding")],
+    [
+        ("-p", "top_k", "NAME=VALUE"),
+        ("--timeout", "5", "30s"),
+        ("--encoding", "ansi?!x", "unknown encoding"),
+        ("--encoding", "base64", "not a text encoding"),
+    ],
 )
 def test_a_bad_option_says_what_is_wrong(option, value, cause, tmp_path):
     result = CliRunner().invoke(main, ["send", "--config", str(tmp_path / "none"), "double", "-", option, value])
