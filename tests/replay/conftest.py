@@ -26,3 +26,9 @@ def models(triton):
 def _own_logging(monkeypatch):
     """Commands set logging up, which must not outlast their captured streams."""
     monkeypatch.setattr("inferstream.telemetry.logs.set_up", lambda *_: None)
+
+
+@pytest.fixture(autouse=True)
+def _without_the_call_that_aborts(monkeypatch):
+    """librdkafka ends the process in it if the group's coordinator is slow, which a test cannot quickly arrange."""
+    monkeypatch.setattr("confluent_kafka.admin.AdminClient.list_consumer_group_offsets", None)
