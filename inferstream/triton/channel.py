@@ -2,7 +2,6 @@
 
 import ssl
 from pathlib import Path
-from typing import Any
 
 import grpc
 
@@ -27,10 +26,8 @@ def open_channel(url: str, config: TritonConfig) -> grpc.Channel:
     options: list[tuple[str, int | str]] = list(_OPTIONS.items())
     if tls := config.tls_in_use:
         options += [("grpc.ssl_target_name_override", tls.server_name)] if tls.server_name else []
-        channel = grpc.secure_channel(url, _credentials(tls), options)
-    else:
-        channel = grpc.insecure_channel(url, options)
-    return grpc.intercept_channel(channel, _Headers(config)) if config.headers else channel
+        return grpc.secure_channel(url, _credentials(tls), options)
+    return grpc.insecure_channel(url, options)
 
 
 def _credentials(tls: TritonTls) -> grpc.ChannelCredentials:
@@ -38,15 +35,3 @@ def _credentials(tls: TritonTls) -> grpc.ChannelCredentials:
     ca = tls.ca or ssl.get_default_verify_paths().cafile  # gRPC's own list lacks what an operator adds to the system's.
     files = ca, tls.key or tls.certificate, tls.certificate
     return grpc.ssl_channel_credentials(*(Path(file).read_bytes() if file else None for file in files))
-
-
-class _Headers(grpc.UnaryUnaryClientInterceptor, grpc.StreamStreamClientInterceptor):  # type: ignore[misc]
-    """Triton has no other kinds of call. Call credentials would do this only over TLS, and with a thread a call."""
-
-    def __init__(self, config: TritonConfig) -> None:
-        self._metadata = tuple((name.lower(), str(value)) for name, value in config.headers.items())
-
-    def intercept_unary_unary(self, proceed: Any, details: Any, request: Any) -> Any:
-        return proceed(details._replace(metadata=(*self._metadata, *(details.metadata or ()))), request)
-
-    intercept_stream_stream = intercept_unary_unary

@@ -44,12 +44,14 @@ class Endpoint:
 
     def __init__(self, url: str, config: TritonConfig, shared_bytes: int = 0) -> None:
         self.url, self._config = url, config
+        # Not through an interceptor: that registers a method on its first call, and crashes if the channel is closed.
+        self._headers = tuple((name.lower(), str(value)) for name, value in config.headers.items())
         self._regions = RegionPool(self.rpc, shared_bytes if config.shared_memory else 0)
         self._connect()
 
     def rpc(self, method: str, request: Any, timeout: float = _QUICK_CALL_SECONDS) -> Any:
         """Calls any unary method of Triton's service."""
-        return _call(getattr(self._stub, method), request, timeout)
+        return _call(getattr(self._stub, method), request, timeout, self._headers)
 
     def signature(self, model: str, version: str = "") -> Signature:
         request = service_pb2.ModelConfigRequest(name=model, version=version)
@@ -64,7 +66,7 @@ class Endpoint:
         Keepalive pings would do this, but Triton by default drops a client that sends more than one in five minutes.
         """
         try:
-            self._stub.ServerLive(service_pb2.ServerLiveRequest(), timeout=_QUICK_CALL_SECONDS)
+            self._stub.ServerLive(service_pb2.ServerLiveRequest(), timeout=_QUICK_CALL_SECONDS, metadata=self._headers)
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 hung = self._channel
@@ -99,7 +101,7 @@ class Endpoint:
         for name, array in inputs.items():
             request.inputs.add(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)
         body = wire.serialize(request, list(inputs.values()))
-        messages = _call(self._stream, iter([body]), target.timeout, metadata)
+        messages = _call(self._stream, iter([body]), target.timeout, self._headers + metadata)
         try:
             for message in messages:
                 if message.error_message:
@@ -140,7 +142,7 @@ class Endpoint:
                 if space is not None and _share(tensor, space, lease):
                     shared[spec.name] = space
         try:
-            response = _call(self._unary, wire.serialize(request, inline), target.timeout, metadata)
+            response = _call(self._unary, wire.serialize(request, inline), target.timeout, self._headers + metadata)
         except TritonError as error:
             if (shared or len(inline) < len(inputs)) and "shared memory" in str(error):
                 self._regions.clear()  # A server that has restarted knows none of them.
@@ -155,7 +157,7 @@ class Endpoint:
         return Response(response.model_version, {spec.name: outputs[spec.name] for spec in target.outputs})
 
 
-def _call(method: Any, request: Any, timeout: float, metadata: Metadata = ()) -> Any:
+def _call(method: Any, request: Any, timeout: float, metadata: Metadata) -> Any:
     try:
         return method(request, timeout=timeout, metadata=metadata)
     except grpc.RpcError as error:

@@ -15,6 +15,7 @@ from inferstream.schemas.units import MiB
 from inferstream.triton.access import check_access
 from inferstream.triton.control import Control
 from inferstream.triton.endpoint import Endpoint, Target
+from inferstream.triton.errors import Unavailable
 from tests.security.kit import KEY_HEADER, TRITON_KEY
 
 TRACE = (("traceparent", f"00-{'1' * 32}-{'2' * 16}-01"),)
@@ -81,3 +82,11 @@ def test_tls_to_a_server_without_it_is_refused(triton, tmp_path):
 
 def test_a_server_that_is_down_refuses_nothing(guarded_triton, tmp_path):
     assert check(guarded_triton.settings | {"url": f"{HOST}:{free_port()}"}, tmp_path) is None
+
+
+def test_a_call_with_headers_after_the_close_is_an_outage_and_no_crash():
+    url = f"{HOST}:{free_port()}"
+    endpoint = Endpoint(url, TritonConfig(url=[url], headers={KEY_HEADER: TRITON_KEY}))
+    endpoint.close()
+    with pytest.raises(Unavailable):
+        endpoint.is_ready("double")
