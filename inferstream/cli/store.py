@@ -46,8 +46,12 @@ def command() -> None:
 @_with_store
 def put(store: Store, files: tuple[str, ...]) -> None:
     """Store files, or standard input for -, and print each one's sha256:<hex>."""
-    for file in files:
-        click.echo(store.put(click.get_binary_stream("stdin").read()) if file == "-" else store.put_file(file))
+    from concurrent.futures import ThreadPoolExecutor
+
+    piped = click.get_binary_stream("stdin").read() if "-" in files else b""
+    with ThreadPoolExecutor(8) as threads:  # Each put waits for the disk or the server.
+        for ref in threads.map(lambda file: store.put(piped) if file == "-" else store.put_file(file), files):
+            click.echo(ref)
 
 
 @command.command()

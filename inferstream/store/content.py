@@ -1,11 +1,9 @@
 """Files named by their SHA-256: `<root>/<first two digits>/<all 64>`. Nothing else under the root is touched."""
 
 import hashlib
-import io
 import os
 import re
 import time
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -14,8 +12,9 @@ from typing import IO, Any, NamedTuple
 
 from inferstream.errors import SetupError
 from inferstream.schemas.names import quote
+from inferstream.schemas.units import MiB
 
-_CHUNK = 8 * 2**20
+_CHUNK = 8 * MiB
 _LAYOUT = re.compile(r"([0-9a-f]{2})/(\1[0-9a-f]{62})(\.[0-9a-f]{32}\.draft)?")
 _DRAFT_SECONDS = 3600
 
@@ -81,16 +80,25 @@ class Store:
 
     def put(self, content: bytes) -> str:
         """Stores `content` and returns its reference. Putting it again renews its age and mends a damaged copy."""
-        return self._put(ref_of(content), io.BytesIO(content))
+        ref = ref_of(content)
+        with self._writing(ref) as copy:
+            copy.write(content)
+        return ref
 
     def put_file(self, path: str | Path) -> str:
         """`put` for a file of any size. Raises OSError if it cannot be opened."""
         with Path(path).open("rb") as file:
-            if not file.seekable():
+            if not file.seekable() or os.fstat(file.fileno()).st_size <= _CHUNK:
                 return self.put(file.read())
-            ref = f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+            ref, digest = f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}", hashlib.sha256()
             file.seek(0)
-            return self._put(ref, file)
+            with self._writing(ref) as copy:
+                for chunk in iter(partial(file.read, _CHUNK), b""):
+                    digest.update(chunk)
+                    copy.write(chunk)
+                if digest.hexdigest() != digest_of(ref):
+                    raise StoreError(f"{path} changed while it was being stored; put it again")
+        return ref
 
     def size(self, ref: str) -> int:
         with self._reading(ref) as path:
@@ -131,39 +139,12 @@ class Store:
                 if not is_draft:
                     yield entry
 
-    def _put(self, ref: str, source: IO[bytes]) -> str:
-        digest = hashlib.sha256()
-        with self._reaching(), self._writing(self._path(ref)) as file:
-            for chunk in iter(partial(source.read, _CHUNK), b""):
-                digest.update(chunk)
-                file.write(chunk)
-            if digest.hexdigest() != digest_of(ref):
-                raise StoreError("the file changed while it was being stored; put it again")
-        return ref
-
     @contextmanager
-    def _writing(self, path: str) -> Iterator[IO[bytes]]:
+    def _writing(self, ref: str) -> Iterator[IO[bytes]]:
         """A file that readers see whole or not at all."""
-        if not self._is_folder:
-            upload = self._files.open(path, "wb", autocommit=False)
-            try:
-                with upload:
-                    yield upload
-            except BaseException:
-                upload.discard()
-                raise
-            upload.commit()
-            return
-        draft = Path(f"{path}.{uuid.uuid4().hex}.draft")
-        draft.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        path = self._path(ref)
+        with self._reaching(), _draft(path) if self._is_folder else _upload(self._files, path) as file:
+            yield file
 
     def _list(self) -> list[tuple[Entry, str, bool]]:
         """Each of our files, with its path and whether it is a draft."""
@@ -195,7 +176,35 @@ class Store:
         except StoreError:
             raise
         except Exception as error:  # S3's libraries raise many kinds, and only some are OSErrors.
-            raise Unreachable(f"cannot use the store {self.url}: {error or type(error).__name__}") from error
+            raise Unreachable(f"cannot use the store {self.url}: {str(error) or type(error).__name__}") from error
+
+
+@contextmanager
+def _draft(path: str) -> Iterator[IO[bytes]]:
+    draft = Path(f"{path}.{os.urandom(16).hex()}.draft")
+    if not draft.parent.is_dir():
+        draft.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
+
+
+@contextmanager
+def _upload(files: Any, path: str) -> Iterator[IO[bytes]]:
+    upload = files.open(path, "wb", autocommit=False)
+    try:
+        with upload:
+            yield upload
+    except BaseException:
+        upload.discard()
+        raise
+    upload.commit()
 
 
 def _compare(ref: str, digest: Any) -> None:

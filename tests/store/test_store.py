@@ -1,10 +1,13 @@
 """The store and its commands, on a folder and on a real S3 server."""
 
+import hashlib
 import os
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import fsspec
 import numpy as np
@@ -15,6 +18,7 @@ from inferstream.cli import main
 from inferstream.config import load_config
 from inferstream.errors import SetupError
 from inferstream.store import Damaged, Missing, Store, StoreError, Unreachable
+from tests.docs import blocks
 from tests.store.kit import path_of, ref
 
 ABC = "sha256:ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"  # from FIPS 180-2
@@ -86,10 +90,27 @@ def test_readers_never_see_a_part_of_a_write(tmp_path):
     assert {write.result() for write in writes} == {reference}
 
 
-def test_a_file_that_changes_while_it_is_put_leaves_nothing(place):
+def test_a_large_file_is_copied_in_pieces_and_leaves_nothing_if_it_changes(place, tmp_path, monkeypatch):
+    monkeypatch.setattr("inferstream.store.content._CHUNK", 2)
+    (file := tmp_path / "growing").write_bytes(b"abc")
+    assert place.store.get(place.store.put_file(file)) == b"abc"
+    file_digest = hashlib.file_digest
+    monkeypatch.setattr(hashlib, "file_digest", lambda *a: [file_digest(*a), file.write_bytes(b"abcde")][0])
+    file.write_bytes(b"abcd")
     with pytest.raises(StoreError, match="changed"):
-        place.store.put_file("/proc/self/io")  # It counts the bytes that were read.
-    assert place.files.find(place.root) == []
+        place.store.put_file(file)
+    assert len(place.files.find(place.root)) == 1
+
+
+def test_the_examples_of_the_manual(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for table in reversed(blocks("store.md", "toml")):
+        Path("inferstream.toml").write_text(table)
+        load_config()
+    Path("scan.npy").write_bytes(b"abc")
+    assert run(*blocks("store.md", "console")[0].splitlines()[0].split()[3:]).stdout == ABC + "\n"
+    exec(*blocks("store.md", "python"), names := {})
+    assert (names["content"], names["store"].get(ABC)) == (b"...", b"abc")
 
 
 def test_the_commands(place, tmp_path):
@@ -176,3 +197,10 @@ def test_a_store_that_cannot_be_written(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(SetupError, match="cannot use the store"):
         Store(tmp_path / "file").put(b"abc")
+
+
+def test_a_failure_without_words_is_named_and_leaves_no_draft(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", Mock(side_effect=TimeoutError))
+    with pytest.raises(Unreachable, match=r": TimeoutError$"):
+        Store(tmp_path).put(b"abc")
+    assert not list(tmp_path.glob("*/*"))
