@@ -57,8 +57,7 @@ class SourceConfig(Struct, frozen=True, kw_only=True):
         features = self.features
         if strangers := [path for path in self.stand_ins if path not in features]:
             raise ValueError(f"`missing` has an {unknown('field of `input`', strangers[0], features)}")
-        named = [*features, *self.keep, *filter(None, [self.id])]
-        if self.is_bare and (strangers := [path for path in named if path != self.value]):
+        if self.is_bare and (strangers := [path for path in self.paths if path != self.value]):
             raise ValueError(f"a bare {self.value} has no field {strangers[0]!r}; its only one is {self.value!r}")
 
     @property
@@ -69,6 +68,11 @@ class SourceConfig(Struct, frozen=True, kw_only=True):
     def features(self) -> list[str]:
         """The paths in `input`, in order."""
         return [path for paths in self.input.values() for path in paths_in(paths)]
+
+    @property
+    def paths(self) -> list[str]:
+        """All that are read from an event."""
+        return [*self.features, *self.keep, *filter(None, [self.id])]
 
     @property
     def stand_ins(self) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""Avro and Protobuf events, read by confluent-kafka's deserializers with the schemas of a Schema Registry.
+"""Avro and Protobuf events, read with the schemas of a Schema Registry.
+
+confluent-kafka fetches and parses the schemas. Its deserializers take four times as long over an event as the libraries
+beneath them, so those are called directly.
 
 Schemas are fetched on another thread, so that a registry which hangs holds up only the partitions that need it.
 """
@@ -7,7 +10,8 @@ import io
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import partial
+from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 from confluent_kafka.schema_registry import SchemaRegistryClient
@@ -15,6 +19,7 @@ from confluent_kafka.schema_registry.avro import AvroDeserializer
 from confluent_kafka.schema_registry.common.serde import SchemaId
 from confluent_kafka.schema_registry.error import SchemaRegistryError
 from confluent_kafka.schema_registry.protobuf import ProtobufDeserializer
+from fastavro import schemaless_reader
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message_factory import GetMessageClass
 
@@ -34,7 +39,8 @@ Reader = Callable[[bytes], Any]
 class RegistryDeserializer:
     """It is called by one thread only. No error of its quotes an event or the registry's address."""
 
-    def __init__(self, config: RegistryConfig, kind: str) -> None:
+    def __init__(self, config: RegistryConfig, kind: str, names: frozenset[str] | None = None) -> None:
+        """Of an event's fields, those that are not among `names` may be left out."""
         options: dict[str, Any] = {"url": str(config.url), "timeout": 5, "max.retries": 0, **config.options}
         if config.username:
             options["basic.auth.user.info"] = f"{config.username}:{config.password or ''}"
@@ -45,20 +51,30 @@ class RegistryDeserializer:
         self._kind, self._thread = kind.upper(), ThreadPoolExecutor(1, "registry")
         self._readers: dict[bytes, Reader] = {}
         self._lookups: dict[bytes, Future[Reader]] = {}
-        self._asked_at = 0.0
+        self._asked_at, self._names = 0.0, names
+        self._frame = b""
+        """What the last event began with: its schema's id and, in Protobuf, the place of its message."""
 
-    def __call__(self, value: bytes) -> Any:
-        schema = SchemaId(self._kind)
-        try:
-            frame = value[: schema.from_bytes(io.BytesIO(value)).tell()]
-        except Exception:
-            raise Rejected("malformed_request", "the event does not begin with a Schema Registry id") from None
+    def read_known(self, value: bytes) -> Any:
+        if not (self._frame and value.startswith(self._frame)):
+            self._frame = self._identify(value)[0]
+        return self._readers[self._frame](value[len(self._frame) :])
+
+    def read(self, value: bytes) -> Any:
+        frame, schema = self._identify(value)
         read = self._readers.get(frame) or self._await(frame, schema)
         try:
-            return read(value)
+            return read(value[len(frame) :])
         except Exception as error:  # Avro's decoder raises whatever the bytes lead it to.
             message = f"the event does not match its schema, {schema.id or schema.guid}: {type(error).__name__}"
             raise Rejected("malformed_request", message) from None
+
+    def _identify(self, value: bytes) -> tuple[bytes, SchemaId]:
+        schema = SchemaId(self._kind)
+        try:
+            return value[: schema.from_bytes(io.BytesIO(value)).tell()], schema
+        except Exception:
+            raise Rejected("malformed_request", "the event does not begin with a Schema Registry id") from None
 
     def _await(self, frame: bytes, schema: SchemaId) -> Reader:
         # Refusals are kept for as long as look-ups go on, or records that are offered again might never all be read.
@@ -90,48 +106,62 @@ class RegistryDeserializer:
         if (schema.schema_type or "AVRO") != self._kind:
             raise Rejected("malformed_request", f"{name} is {schema.schema_type}, not {self._kind}")
         try:
-            if self._kind == "AVRO":
-                return partial(AvroDeserializer(self._client, schema))
-            # The deserializer wants the message's class, and has no public way to say which that is.
-            finder: Any = ProtobufDeserializer(Empty, None, self._client)
-            file, pool = finder._get_parsed_schema(schema)
-            descriptor = finder._get_message_desc(pool, pool.FindFileByName(file.name), wanted.message_indexes)
-            return partial(_read_message, ProtobufDeserializer(GetMessageClass(descriptor)))
+            return self._avro_reader(schema) if self._kind == "AVRO" else self._protobuf_reader(schema, wanted)
         except Exception as error:
             is_text = self._kind == "PROTOBUF" and "{" in schema.schema_str
             reason = "the registry gives it as text only, not serialized" if is_text else error
             raise Rejected("malformed_request", f"{name} cannot be used: {reason}") from None
 
     def _fetch(self, wanted: SchemaId) -> Any:
-        """Also fetches all that the schema refers to. The client keeps them, so the deserializers make no call."""
+        """Also fetches all that the schema refers to. The client keeps them, so parsing makes no call."""
         client, form = self._client, "serialized" if self._kind == "PROTOBUF" else None
-        by_id = wanted.id is not None
-        schemas: list[Any] = [
-            client.get_schema(wanted.id or 0, None, form)
-            if by_id
-            else client.get_schema_by_guid(str(wanted.guid), form)
-        ]
+        if wanted.id is None:
+            schemas: list[Any] = [client.get_schema_by_guid(str(wanted.guid), form)]
+        else:
+            schemas = [client.get_schema(wanted.id, None, form)]
         for schema in schemas:
             for reference in schema.references or ():
-                if (
-                    found := client.get_version(reference.subject, reference.version, True, form).schema
-                ) not in schemas:
+                found = client.get_version(reference.subject, reference.version, True, form).schema
+                if found not in schemas:
                     schemas.append(found)
         return schemas[0]
 
+    # The deserializers have no public way to give a schema with its references resolved.
 
-def _read_message(deserialize: Reader, value: bytes) -> Any:
-    return _plain(deserialize(value))
+    def _avro_reader(self, schema: Any) -> Reader:
+        parser: Any = AvroDeserializer(self._client)
+        parsed = parser._get_parsed_schema(schema)
+        if (parsed["type"] if isinstance(parsed, dict) else parsed) == "bytes":  # Confluent writes these bare.
+            return bytes
+        return lambda data: schemaless_reader(io.BytesIO(data), parsed)
+
+    def _protobuf_reader(self, schema: Any, wanted: SchemaId) -> Reader:
+        parser: Any = ProtobufDeserializer(Empty, None, self._client)
+        file, pool = parser._get_parsed_schema(schema)
+        descriptor = parser._get_message_desc(pool, pool.FindFileByName(file.name), wanted.message_indexes)
+        parse, convert = GetMessageClass(descriptor).FromString, _converter(descriptor, self._names)
+        return lambda data: convert(parse(data))
 
 
-def _plain(message: Any) -> Any:
-    """A message as dicts and lists. Unlike in protobuf's JSON, 64-bit integers, bytes and NaN stay what they are."""
-    descriptor = message.DESCRIPTOR
+@lru_cache(4096)
+def _converter(descriptor: Any, names: frozenset[str] | None = None) -> Callable[[Any], Any]:
+    """Makes dicts and lists of a message. Unlike protobuf's JSON, they keep 64-bit integers, bytes and NaN."""
     if descriptor.file.name == "google/protobuf/wrappers.proto":
-        return message.value
+        return attrgetter("value")
+    fields = [field for field in descriptor.fields if names is None or field.name in names]
     # A field that cannot tell zero from unset counts as set.
-    fields = [field for field in descriptor.fields if not field.has_presence or message.HasField(field.name)]
-    return {field.name: _field(field, getattr(message, field.name)) for field in fields}
+    scalars = [field.name for field in fields if not (field.has_presence or field.is_repeated or field.enum_type)]
+    others = [(field.name, field) for field in fields if field.name not in scalars]
+    get_scalars = attrgetter(*scalars, "DESCRIPTOR", "DESCRIPTOR")  # Two more, to get a tuple.
+
+    def convert(message: Any) -> dict[str, Any]:
+        event = dict(zip(scalars, get_scalars(message), strict=False))
+        for name, field in others:
+            if not field.has_presence or message.HasField(name):
+                event[name] = _field(field, getattr(message, name))
+        return event
+
+    return convert
 
 
 def _field(field: Any, value: Any) -> Any:
@@ -139,10 +169,10 @@ def _field(field: Any, value: Any) -> Any:
         return _item(field, value)
     if field.message_type and field.message_type.GetOptions().map_entry:
         return {str(key): _item(field.message_type.fields_by_name["value"], item) for key, item in value.items()}
-    return [_item(field, item) for item in value] if field.message_type or field.enum_type else list(value)
+    return [_item(field, item) for item in value] if field.message_type or field.enum_type else value[:]
 
 
 def _item(field: Any, value: Any) -> Any:
     if field.enum_type and value in field.enum_type.values_by_number:
         return field.enum_type.values_by_number[value].name
-    return _plain(value) if field.message_type else value
+    return _converter(field.message_type)(value) if field.message_type else value

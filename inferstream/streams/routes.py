@@ -10,6 +10,7 @@ from inferstream.formats.base import Format
 from inferstream.formats.native import NativeFormat
 from inferstream.formats.peers.mlserver import MlserverFormat
 from inferstream.formats.peers.seldon import SeldonFormat
+from inferstream.formats.sources.event_fields import field_names
 from inferstream.formats.sources.event_format import SourceFormat
 from inferstream.schemas.config import Config
 from inferstream.schemas.topic import Start
@@ -44,7 +45,7 @@ def source_format(config: Config, name: str) -> SourceFormat:
         from inferstream.streams.registry import RegistryDeserializer
     except ImportError as error:
         raise SetupError(f"sources.{name} needs {error.name}; install inferstream[registry]") from error
-    deserialize = RegistryDeserializer(config.schema_registry, source.value)
+    deserialize = RegistryDeserializer(config.schema_registry, source.value, None if transform else field_names(source))
     return SourceFormat(config, name, deserialize=deserialize, transform=transform)
 
 

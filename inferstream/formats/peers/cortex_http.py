@@ -31,7 +31,7 @@ class CortexFormat:
     """Turns work into one of our requests in MessagePack, and its outcome into a result."""
 
     def __init__(self, config: Config) -> None:
-        self._models = config.models
+        self._tensor_models = set(config.tensor_models)
         self._aliases = {alias.lower(): target for alias, target in config.web.aliases.items()}
         for alias, target in self._aliases.items():
             if target not in config.models and not re.fullmatch("sha256:[0-9a-f]{64}", target):
@@ -53,22 +53,19 @@ class CortexFormat:
         if isinstance(content, str):
             input: Any = {"ref": content}
         else:
-            input = _tensor(content, signature()) if self._takes_tensors(model) else {"image": content}
-        return msgspec.Raw(ENCODE[False]({"": input} if self._takes_tensors(model) else input))
+            input = _tensor(content, signature()) if model in self._tensor_models else {"image": content}
+        return msgspec.Raw(ENCODE[False]({"": input} if model in self._tensor_models else input))
 
     def result(self, job: Job) -> bytes:
         """Its data is the bytes of the output tensors, one after another or, for any other task, the output as JSON."""
         if isinstance(outcome := job.outcome, Failure):
             data = f"{outcome.code}: {outcome.message}".encode()
-        elif self._takes_tensors(job.model):
+        elif job.model in self._tensor_models:
             parts = [tensor.data for tensor in outputs_of(job).values()]
             data = b"".join(part if isinstance(part, bytes) else b"".join(part) for part in parts)
         else:
             data = ENCODE[True](outcome)
         return ENCODE[True]({"data": f"0x{data.hex()}", "info": "error" if isinstance(outcome, Failure) else "ok"})
-
-    def _takes_tensors(self, model: str) -> bool:
-        return self._models[model].task == "tensor" and not self._models[model].codec
 
     def _look_up(self, alias: str, field: str, code: Any) -> str:
         if alias.lower() not in self._aliases:

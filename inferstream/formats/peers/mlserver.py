@@ -1,9 +1,10 @@
 """MLServer's Kafka format: the model in a header, and Open Inference Protocol JSON in the value."""
 
 import uuid
-from contextlib import suppress
 
-from inferstream.formats.base import Reply, blank_job, value_of
+from inferstream.formats.base import Reply, value_of
+from inferstream.formats.blanks import blank_jobs, for_each
+from inferstream.formats.headers import headers_of_each
 from inferstream.formats.native import NativeFormat
 from inferstream.formats.peers.open_inference import read_json, write_json
 from inferstream.schemas.config import Config
@@ -33,7 +34,13 @@ class MlserverFormat(NativeFormat):
         return set(self._headers)
 
     def read(self, records: list[Record]) -> list[Job]:
-        return list(map(self._read_request, records))
+        jobs = blank_jobs(records, headers_of_each(records))
+        places = [job.request.id for job in jobs]
+        for_each(jobs, self._read_headers)
+        for_each(jobs, self._read_value)
+        for job, place in zip(jobs, places, strict=True):
+            _name(job, place)
+        return jobs
 
     def result(self, job: Job) -> Reply:
         value = write_json(job, self._version_names.get((job.model, job.version), job.version))
@@ -41,42 +48,25 @@ class MlserverFormat(NativeFormat):
         headers = [*self._headers[job.model], ("Ce-Id", id), ("Ce-Requestid", id), *(job.headers or ())]
         return job.request.reply_to or self._settings.output, value, job.key, -1, headers
 
-    def _read_request(self, record: Record) -> Job:
-        job = blank_job(record)
-        request, place, headers = job.request, str(job.request.id), dict(job.headers or ())
-        request.id, job.headers = None, [(name, headers[name]) for name in _TRACE_HEADERS if name in headers]
-        # The value is read even if the headers are wrong, since an error event needs the id that is in it.
-        try:
-            self._choose_model(job, headers)
-        except Rejected as rejection:
-            job.outcome = job.outcome or rejection.failure
-        try:
-            read_json(job, value_of(record, self.config.limits))
-        except Rejected as rejection:
-            job.outcome = job.outcome or rejection.failure
-        with suppress(UnicodeDecodeError):
-            request.id = job.key.decode() if job.key else request.id
-        # MLServer's UUID is random. This one is the same when the request is read again.
-        request.id = request.id or str(uuid.uuid5(uuid.NAMESPACE_URL, place))
-        job.key = job.key or str(request.id).encode()
-        job.size += 3 * len(str(request.id).encode())
-        return job
-
-    def _choose_model(self, job: Job, headers: dict[str, bytes | None]) -> None:
-        model, version, method = (
-            (headers.get(name) or b"").decode(errors="replace")
-            for name in ("mlserver-model", "mlserver-version", "mlserver-method")
-        )
-        if not model:
+    def _read_headers(self, job: Job) -> None:
+        headers = dict(job.headers or ())
+        job.headers = [(name, headers[name]) for name in _TRACE_HEADERS if name in headers]
+        if not (model := _text(headers.get("mlserver-model"))):
             raise Rejected("malformed_request", "the header mlserver-model is missing")
         job.request.model = model
         if model not in self._headers:
             raise Rejected("unknown_model", unknown("tensor model", model, self._headers))
         job.model = model
-        if version:
+        if version := _text(headers.get("mlserver-version")):
             job.request.version = self._settings.versions.get(model, {}).get(version, version)
-        if method not in ("", "infer"):
-            raise Rejected("malformed_request", f"the header mlserver-method must be 'infer', not {quote(method)}")
+        if (method := headers.get("mlserver-method")) and method != b"infer":
+            raise Rejected(
+                "malformed_request", f"the header mlserver-method must be 'infer', not {quote(_text(method))}"
+            )
+
+    def _read_value(self, job: Job) -> None:
+        job.request.id = None
+        read_json(job, value_of(job.record, self.config.limits))
 
     def _cloud_event(self, model: str) -> Headers:
         server, namespace = self._settings.server_name, self._settings.namespace
@@ -90,3 +80,18 @@ class MlserverFormat(NativeFormat):
             "Ce-Namespace": namespace,
         }
         return [(name, text.encode()) for name, text in headers.items() if text]
+
+
+def _name(job: Job, place: object) -> None:
+    """The id is the key, else the one in the value, else a UUID. That one is the same at each reading."""
+    try:
+        id = job.key.decode() if job.key else job.request.id
+    except UnicodeDecodeError:
+        id = job.request.id
+    job.request.id = id = str(id or uuid.uuid5(uuid.NAMESPACE_URL, str(place)))
+    job.key = job.key or id.encode()
+    job.size += 3 * len(id.encode())
+
+
+def _text(header: bytes | None) -> str:
+    return header.decode(errors="replace") if header else ""

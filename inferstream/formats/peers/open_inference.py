@@ -1,5 +1,6 @@
 """The Open Inference Protocol's JSON, which MLServer and Seldon both carry."""
 
+import re
 from codecs import BOM_UTF8
 from collections.abc import Mapping
 from math import prod
@@ -15,6 +16,7 @@ from inferstream.schemas.names import explain, quote
 from inferstream.schemas.tensor import MAX_RANK, Tensor, write_tensor
 
 MAX_TENSORS = 10_000
+_ONE_ROW = re.compile(rb"\[\s*(\[[^]]*+\])\s*\]")
 
 
 class _Parameters(Struct, gc=False):
@@ -113,8 +115,8 @@ def _convert(tensor: _Tensor) -> Tensor:
             shape = (1,)
         if tensor.parameters and tensor.parameters.content_type == "base64":
             data = _as_base64(data)
-    elif bytes(data).count(b"[") == 2 and type(rows := DECODE[True](data)) is list and len(rows) == 1:
-        data = rows[0]  # The codec is quickest with a flat list.
+    elif row := _ONE_ROW.fullmatch(data):
+        data = Raw(row[1])  # The codec is quickest with a flat list.
     if shape.count(-1) == 1 and (others := -prod(shape)) > 0:
         count = _count(DECODE[True](tensor.data))
         shape = tuple([count // others if size == -1 else size for size in shape])

@@ -5,7 +5,7 @@ A reply keeps its request's partition number, since Seldon's pipeline gateway wa
 
 import struct
 from collections.abc import Iterator
-from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,15 @@ from google.protobuf.message import DecodeError
 from msgspec.structs import astuple
 from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 
-from inferstream.formats.base import Format, Reply, blank_job, value_of
-from inferstream.formats.headers import ERROR_HEADER
+from inferstream.formats.base import Format, Reply, value_of
+from inferstream.formats.blanks import blank_jobs, for_each
+from inferstream.formats.headers import ERROR_HEADER, headers_of_each
 from inferstream.formats.peers.open_inference import MAX_TENSORS, fill, outputs_of, read_json, write_json
 from inferstream.schemas.config import Config
 from inferstream.schemas.job import Headers, Job, Record
 from inferstream.schemas.messages import Rejected, Request
 from inferstream.schemas.names import quote, unknown
+from inferstream.schemas.signature import Shape
 from inferstream.schemas.source_config import SeldonConfig
 from inferstream.schemas.tensor import DTYPES, Tensor, join_elements, split_elements
 
@@ -58,14 +60,8 @@ class SeldonFormat(Format):
         return {self._model}
 
     def read(self, records: list[Record]) -> list[Job]:
-        jobs = list(map(blank_job, records))
-        for job in jobs:
-            job.model = job.request.model = self._model
-            job.partition = job.record.partition()
-            try:
-                self._parse(job, value_of(job.record, self.config.limits))
-            except Rejected as rejection:
-                job.outcome = job.outcome or rejection.failure
+        jobs = blank_jobs(records, headers_of_each(records), self._model)
+        for_each(jobs, self._parse)
         return jobs
 
     def result(self, job: Job) -> Reply:
@@ -84,47 +80,65 @@ class SeldonFormat(Format):
             yield topic, text, job.key, partition, markers
             yield topic, code.encode(), None, partition, markers
 
-    def _parse(self, job: Job, value: bytes) -> None:
+    def _parse(self, job: Job) -> None:
+        job.partition = job.record.partition()
+        value = value_of(job.record, self.config.limits)
         kind = (dict(job.headers or ()).get(_TYPE_HEADER) or b"").decode(errors="replace")
         if kind not in _PROTOBUF_TYPES:
             raise Rejected("malformed_request", unknown(_TYPE_HEADER, kind, filter(None, _PROTOBUF_TYPES)))
         if value[0] == 0:
             value = value[_FRAME.size :]
         for message_type in _PROTOBUF_TYPES[kind]:
-            with suppress(DecodeError):
+            try:
                 if _read_protobuf(job, message_type.FromString(value)):
                     return
+            except DecodeError:
+                continue
         if kind.startswith("proto") or not (kind or b"{" in value[:100]):
             expected = kind or "a ModelInferRequest, a ModelInferResponse or JSON"
             raise Rejected("malformed_request", f"the request is not {expected} with tensors in it")
         read_json(job, value, may_be_response=kind != "json/inferModelRequest")
 
     def _write_protobuf(self, job: Job) -> bytes:
-        response = ModelInferResponse(model_name=job.model, model_version=job.version, id=str(job.request.id))
-        outputs = outputs_of(job)
+        outputs, id = outputs_of(job), str(job.request.id)
         is_typed = self._contents == "typed" or (self._contents == "as_request" and type(job.request) is _TypedRequest)
-        is_typed = is_typed and all(tensor.datatype in _CONTENTS for tensor in outputs.values())
-        for name, tensor in outputs.items():
-            output, data = response.outputs.add(name=name, datatype=tensor.datatype, shape=tensor.shape), tensor.data
-            if is_typed:
+        if is_typed and all(tensor.datatype in _CONTENTS for tensor in outputs.values()):
+            response = ModelInferResponse(model_name=job.model, model_version=job.version, id=id)
+            for name, tensor in outputs.items():
+                output, data = (
+                    response.outputs.add(name=name, datatype=tensor.datatype, shape=tensor.shape),
+                    tensor.data,
+                )
                 items = data if tensor.datatype == "BYTES" else np.frombuffer(data, DTYPES[tensor.datatype]).tolist()
                 getattr(output.contents, _CONTENTS[tensor.datatype]).extend(items)
-            elif tensor.datatype == "BYTES":
-                response.raw_output_contents.append(join_elements(data))
-            else:
-                response.raw_output_contents.append(data)
-        return bytes(response.SerializeToString())
+            return bytes(response.SerializeToString())
+        forms, contents = [], []
+        for name, tensor in outputs.items():
+            forms.append((name, tensor.datatype, tensor.shape))
+            contents.append(join_elements(tensor.data) if tensor.datatype == "BYTES" else tensor.data)
+        own: bytes = ModelInferResponse(id=id, raw_output_contents=contents).SerializeToString()
+        return _common_part(job.model, job.version, *forms) + own
+
+
+@lru_cache(1024)
+def _common_part(model: str, version: str, *forms: tuple[str, str, Shape]) -> bytes:
+    """What replies with raw contents share. Protobuf reads two messages in a row as one."""
+    outputs = [{"name": name, "datatype": datatype, "shape": shape} for name, datatype, shape in forms]
+    return bytes(ModelInferResponse(model_name=model, model_version=version, outputs=outputs).SerializeToString())
 
 
 def _read_protobuf(job: Job, message: Any) -> bool:
-    """Says whether the message has tensors with data. Bytes of another kind often parse, but have none."""
-    if isinstance(message, ModelInferRequest):
+    """Says whether the message has tensors with data. Bytes of another kind often parse, but have none.
+
+    A slice of a repeated field is a list, and far quicker to make than by iterating.
+    """
+    if type(message) is ModelInferRequest:
         tensors, raw, wanted = message.inputs, message.raw_input_contents, message.outputs
     else:
         tensors, raw, wanted = message.outputs, message.raw_output_contents, []
-    if max(len(tensors), len(wanted)) > MAX_TENSORS:
+    if len(tensors) > MAX_TENSORS or len(wanted) > MAX_TENSORS:
         raise Rejected("too_large", f"the request names more than {MAX_TENSORS} tensors")
-    if not tensors or not (raw or any(tensor.HasField("contents") for tensor in tensors)):
+    if not tensors or not (raw or any(tensor.HasField("contents") for tensor in tensors[:])):
         return False
     job.is_json, job.request.id = False, message.id or job.request.id
     if not raw:
@@ -132,13 +146,14 @@ def _read_protobuf(job: Job, message: Any) -> bool:
     elif len(raw) != len(tensors):
         raise Rejected("malformed_request", f"the request has {len(tensors)} tensors but raw contents for {len(raw)}")
     inputs = []
-    for index, tensor in enumerate(tensors):
+    for index, tensor in enumerate(tensors[:]):
+        name, datatype = tensor.name, tensor.datatype
         if raw:
-            data = _split(raw[index], tensor.name) if tensor.datatype == "BYTES" else raw[index]
+            data = _split(raw[index], name) if datatype == "BYTES" else raw[index]
         else:
-            data = list(getattr(tensor.contents, _CONTENTS.get(tensor.datatype, "fp32_contents")))
-        inputs.append((tensor.name, Tensor(tensor.datatype, tuple(tensor.shape), data)))
-    fill(job, inputs, [output.name for output in wanted])
+            data = getattr(tensor.contents, _CONTENTS.get(datatype, "fp32_contents"))[:]
+        inputs.append((name, Tensor(datatype, tensor.shape[:], data)))
+    fill(job, inputs, [output.name for output in wanted[:]] if wanted else [])
     return True
 
 

@@ -3,24 +3,18 @@
 import io
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from decimal import Decimal
-from itertools import accumulate
-from operator import attrgetter
+from operator import itemgetter, pos
 from typing import Any, TypedDict
 from uuid import UUID
 
-import msgspec
 import numpy as np
-from msgspec import Raw
 
-from inferstream.schemas.encoding import ENCODE
-from inferstream.schemas.messages import ABSENT, Rejected
+from inferstream.schemas.messages import Rejected
 from inferstream.schemas.signature import TensorSpec
 from inferstream.schemas.source_config import SourceConfig, paths_in
 
-_NUMERAL = b"0123456789.-+eE"
-_NULL = Raw(b"null")
 _KINDS: dict[type, str] = {str: "text", bytes: "bytes", dict: "an object"}
 
 
@@ -29,14 +23,19 @@ def steps_of(path: str) -> tuple[str, ...]:
     return tuple(step.replace("\\.", ".") for step in re.split(r"(?<!\\)\.", path))
 
 
-def _tree(paths: Iterable[str]) -> dict[str, Any]:
+def field_names(source: SourceConfig) -> frozenset[str]:
+    """The fields at the top of an event that the source reads."""
+    return frozenset(steps_of(path)[0] for path in source.paths)
+
+
+def tree_of(paths: Iterable[str]) -> dict[str, Any]:
     """Nested names, which end in None wherever a whole value is needed: at a path's end, or before an index."""
     groups: dict[str, list[str]] = {}
     for path in paths:
         first, *rest = re.split(r"(?<!\\)\.", path, maxsplit=1)
         groups.setdefault(steps_of(first)[0], []).append("".join(rest))
     return {
-        name: None if any(not rest or steps_of(rest)[0].isdecimal() for rest in rests) else _tree(rests)
+        name: None if any(not rest or steps_of(rest)[0].isdecimal() for rest in rests) else tree_of(rests)
         for name, rests in groups.items()
     }
 
@@ -46,7 +45,14 @@ class Fields:
 
     def __init__(self, source: SourceConfig, *, takes_tensors: bool) -> None:
         self._source, self._takes_tensors, self._stand_ins = source, takes_tensors, source.stand_ins
-        self._steps = {path: steps_of(path) for path in (*source.features, *source.keep, *filter(None, [source.id]))}
+        self._steps = {path: steps_of(path) for path in source.paths}
+        self._is_json = source.value != "msgpack"
+        self._vectors = {
+            name: itemgetter(*paths)
+            for name, paths in source.input.items()
+            if takes_tensors and paths_in(paths) == paths and len(paths) > 1 and not any("." in path for path in paths)
+        }
+        """For each input that is a list of fields at the top of the event, what gets them all in one call."""
         self.numeric: set[str] = set()
         """The inputs that are known to take numbers."""
 
@@ -58,7 +64,7 @@ class Fields:
             fields = {name: Any if branch is None else only(branch) | None for name, branch in tree.items()}
             return TypedDict("Event", fields, total=False)  # type: ignore[operator]
 
-        return only(_tree(self._steps))
+        return only(tree_of(self._steps))
 
     def id(self, event: Any) -> str | int | None:
         value = self._get(event, self._source.id) if self._source.id else None
@@ -72,10 +78,20 @@ class Fields:
         return {path: self._get(event, path) for path in self._source.keep}
 
     def input(self, event: Any) -> dict[str, Any]:
-        input = {name: self._gather(event, name, paths) for name, paths in self._source.input.items()}
-        if not self._takes_tensors:
-            return input
-        return {name: value if isinstance(value, list | dict) else [value] for name, value in input.items()}
+        read = self._tensor if self._takes_tensors else self._gather
+        return {name: read(event, name, paths) for name, paths in self._source.input.items()}
+
+    def _tensor(self, event: Any, name: str, paths: Any) -> Any:
+        if get := self._vectors.get(name):
+            try:
+                numbers = list(map(pos, get(event)))  # `+` makes numbers of booleans, and refuses text and null.
+                if math.isfinite(sum(numbers, 0.0)):  # A float refuses to add a Decimal.
+                    return numbers
+            except (LookupError, TypeError, ArithmeticError):
+                pass
+        value = self._gather(event, name, paths)
+        value = value if isinstance(value, list | dict) else [value]
+        return tensor_for_json(value) if self._is_json else value
 
     def _gather(self, event: Any, name: str, paths: Any) -> Any:
         if type(paths) is list:
@@ -149,63 +165,3 @@ def _wrap_bytes(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(_wrap_bytes, value))
     return {"base64": value} if isinstance(value, bytes) else value
-
-
-def number_reader(source: SourceConfig) -> Callable[[Any], tuple[Raw, Any, Raw]] | None:
-    """Makes the quick way from a JSON event to its input, id and meta, for the usual event whose features are numbers.
-
-    Their text is copied, so that the codec is the first to parse them. For any other event the
-    function raises, and `Fields` must be used. There is none for nested lists, or paths that overlap or hold an index.
-    """
-    features, stand_ins = source.features, source.stand_ins
-    paths = {steps_of(path): path for path in (*features, *source.keep, *filter(None, [source.id]))}
-    inputs = {name: [paths] if isinstance(paths, str) else paths for name, paths in source.input.items()}
-    attributes: dict[str, str] = {}
-
-    def struct(tree: dict[str, Any], above: tuple[str, ...], prefix: str) -> Any:
-        fields: list[Any] = []
-        for index, (name, branch) in enumerate(tree.items()):
-            steps, field = (*above, name), f"field{index}"
-            if branch is not None:
-                fields.append((field, struct(branch, steps, f"{prefix}{field}.")))
-            elif path := paths.get(steps):
-                attributes[path] = prefix + field
-                if path not in features:
-                    fields.append((field, str | int | None if path == source.id else Any, None))
-                else:
-                    fields.append((field, Raw, _NULL))
-        names = {f"field{index}": name for index, name in enumerate(tree)}
-        return msgspec.defstruct("Event", fields, rename=names, kw_only=True, gc=False)
-
-    try:
-        decode = msgspec.json.Decoder(struct(_tree(paths.values()), (), "")).decode
-    except ValueError:  # A name with a quote or a backslash.
-        return None
-    if not attributes.keys() >= {*features, *source.keep, *filter(None, [source.id])} or source.id in features:
-        return None
-    if any(type(path) is list for paths in inputs.values() for path in paths):
-        return None
-    encode, keep = ENCODE[True], source.keep
-    ends = list(accumulate(map(len, inputs.values()), initial=0))
-    spans = list(zip(inputs, map(slice, ends, ends[1:]), strict=True))
-    skeleton = encode({name: [0] * len(paths) for name, paths in inputs.items()}).translate(None, _NUMERAL)
-    get_features = attrgetter(*map(attributes.__getitem__, [*features, features[0]]))  # One more, to get a tuple.
-    fallbacks = [Raw(encode(stand_ins.get(path))) for path in features]
-    get_id = attrgetter(attributes[source.id]) if source.id else None
-    get_kept = [(path, attrgetter(attributes[path])) for path in keep]
-
-    def read(value: Any) -> tuple[Raw, Any, Raw]:
-        event = decode(value)
-        numbers: Any = get_features(event)
-        input = encode({name: numbers[span] for name, span in spans})
-        if input.translate(None, _NUMERAL) != skeleton:
-            if stand_ins:
-                numbers = [fallback if raw == _NULL else raw for raw, fallback in zip(numbers, fallbacks, strict=False)]
-                input = encode({name: numbers[span] for name, span in spans})
-            input = input.replace(b"true", b"1").replace(b"false", b"0")
-            if input.translate(None, _NUMERAL) != skeleton:
-                raise ValueError("not all features are numbers")
-        meta = Raw(encode({path: get(event) for path, get in get_kept})) if keep else ABSENT
-        return Raw(input), get_id and get_id(event), meta
-
-    return read

@@ -5,30 +5,30 @@ import logging
 import time
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
 from inferstream.errors import SetupError
-from inferstream.formats.base import Reply, blank_job, value_of
+from inferstream.formats.base import Reply, value_of
+from inferstream.formats.blanks import blank_jobs
 from inferstream.formats.dead_letter import FORMAT_HEADER
-from inferstream.formats.headers import OWN_HEADERS, origin_of, read_headers
+from inferstream.formats.headers import headers_of_each, origin_of
 from inferstream.formats.native import NativeFormat
-from inferstream.formats.sources.event_fields import Fields, misfit, number_reader, tensor_for_json
+from inferstream.formats.sources.event_fields import Fields, misfit, tensor_for_json
+from inferstream.formats.sources.json_numbers import number_reader
+from inferstream.schemas.columns import attempt
 from inferstream.schemas.config import Config
 from inferstream.schemas.encoding import ENCODE, UNREADABLE, decoders
 from inferstream.schemas.inputs import GenerationInput, ImageInput, ImageOrTextInput, PaintingInput, TextInput
-from inferstream.schemas.job import HEADER_OVERHEAD, JOB_OVERHEAD, Job, Record
+from inferstream.schemas.job import Headers, Job, Record
 from inferstream.schemas.messages import ABSENT, Failure, Rejected, Request
 from inferstream.schemas.names import explain, unknown
 from inferstream.schemas.signature import Signature
 
 log = logging.getLogger(__name__)
-
-Deserialize = Callable[[bytes], Any]
-"""Gives the event in a record's value as dicts and lists. It may raise `Rejected` or `NotNow`."""
 
 _SCHEMA_ID_BYTES, _SCHEMA_ID_HEADER = 5, "__value_schema_id"
 """Confluent's serializers put the schema's id before the value, or in this header."""
@@ -38,13 +38,23 @@ _PROMPTS: dict[str, Any] = {"text_generation": GenerationInput, "text_to_image":
 _MAY_QUOTE_DATA = ("invalid_input", "not_found", "inference_failed", "invalid_output", "model_unavailable")
 
 
+class Deserializer(Protocol):
+    """Gives the event in a record's value as dicts and lists."""
+
+    def read(self, value: bytes) -> Any:
+        """Raises `Rejected` or `NotNow`."""
+
+    def read_known(self, value: bytes) -> Any:
+        """Looks nothing up, and raises anything for a value that `read` must judge."""
+
+
 class SourceFormat(NativeFormat):
     def __init__(
         self,
         config: Config,
         name: str,
         *,
-        deserialize: Deserialize | None = None,
+        deserialize: Deserializer | None = None,
         transform: Callable[[Any], Any] | None = None,
     ) -> None:
         """`deserialize` is needed for the values that use a registry, and `transform` if the source names one."""
@@ -61,10 +71,13 @@ class SourceFormat(NativeFormat):
         self._params = Raw(ENCODE[self._is_json](source.params)) if source.params else ABSENT
         self._max_age_ms = None if source.max_age is None else source.max_age * 1000
         self._fields = Fields(source, takes_tensors=self._takes_tensors)
-        self._decode = deserialize or decoders(Any if transform else self._fields.schema)[self._is_json]
+        decode = decoders(Any if transform else self._fields.schema)[self._is_json]
+        self._decode, self._decode_usual = (
+            (deserialize.read, deserialize.read_known) if deserialize else (decode, decode)
+        )
         self._transform, self._logged = transform, set[type]()
         is_plain = source.value == "json" and source.input and self._takes_tensors
-        self._read_numbers = number_reader(source) if is_plain else None
+        self._read_usual = (number_reader(source) if is_plain else None) or self._read_fields
 
     @property
     def models(self) -> set[str]:
@@ -91,34 +104,35 @@ class SourceFormat(NativeFormat):
         self._fields.numeric = {spec.name for spec in signature.inputs if spec.datatype != "BYTES"}
 
     def read(self, records: list[Record]) -> list[Job]:
-        """The loop here does for an event of numbers what `_read_event` does for every kind."""
-        now, read_numbers = time.time() * 1000, self._read_numbers
-        if read_numbers is None:
-            return [job for record in records if (job := self._read_event(record, now))]
-        jobs: list[Job] = []
-        deadline, largest, has_max_age = None, self.config.limits.record, self._max_age_ms is not None
-        model, version, params = self.source.model, self.source.version, self._params
-        for record in records:
-            value: Any = record.value()
-            key, headers = record.key(), read_headers(record)
-            try:
-                size = len(value)
-                for name, content in headers:
-                    size += HEADER_OVERHEAD + len(name) + len(content or b"")
-                    if name.startswith((OWN_HEADERS, _SCHEMA_ID_HEADER)):
-                        raise LookupError
-                if size > largest or (has_max_age and (deadline := self._deadline(record)) and deadline < now):
-                    raise LookupError
-                input, id, meta = read_numbers(value)
-            except Exception:
-                jobs += filter(None, [self._read_event(record, now)])
+        """The loop here does for a usual event what `_read_any` does for every kind."""
+        now, headers, source = time.time() * 1000, headers_of_each(records), self.source
+        jobs = blank_jobs(records, headers, source.model)
+        if source.version is not None or source.params or not self._is_json or source.max_age is not None:
+            for job in jobs:
+                request, job.is_json = job.request, self._is_json
+                request.version, request.params = source.version, self._params
+                request.deadline_ms = self._deadline(job.record)
+        if self._transform or source.is_bare or _SCHEMA_ID_HEADER in {name for own in headers for name, _ in own or ()}:
+            return [job for job, own in zip(jobs, headers, strict=True) if self._read_any(job, own or [], now)]
+        largest = self.config.limits.record
+        values = [
+            job.record.value()
+            if job.headers is own and job.size <= largest and now <= (job.request.deadline_ms or now)
+            else None
+            for job, own in zip(jobs, headers, strict=True)
+        ]
+        answered = []
+        for job, own, parts in zip(jobs, headers, attempt(self._read_usual, values, otherwise=None), strict=True):
+            if parts:
+                request = job.request
+                request.input, id, request.meta = parts
+                job.size += len(request.input) + len(request.meta)
+                if id is not None:
+                    request.id = id
+            elif not self._read_any(job, own or [], now):
                 continue
-            if id is None:
-                id = f"{record.topic()}:{record.partition()}:{record.offset()}"
-            size += JOB_OVERHEAD + len(input) + len(meta) + len(key or b"")
-            request = Request(input, model, id, version, params, None, deadline, meta)
-            jobs.append(Job(request, True, size, model, record, key, headers))
-        return jobs
+            answered.append(job)
+        return answered
 
     def result(self, job: Job) -> Reply:
         if job.outcome is _TOMBSTONE:
@@ -136,17 +150,23 @@ class SourceFormat(NativeFormat):
             raise SetupError(f"{self._key}.input: {unknown('input of the model', strangers[0], known)}")
 
     def _deadline(self, record: Record) -> float | None:
-        timestamp = record.timestamp()[1]
-        return None if self._max_age_ms is None or timestamp < 0 else timestamp + self._max_age_ms
-
-    def _read_event(self, record: Record, now_ms: float) -> Job | None:
-        job, headers, value = blank_job(record), read_headers(record), record.value()
-        request, is_redriven = job.request, origin_of(headers) is not None
-        if is_redriven and dict(headers).get(FORMAT_HEADER) not in (None, self.name.encode()):
+        if self._max_age_ms is None or (timestamp := record.timestamp()[1]) < 0:
             return None
-        request.model, request.version, request.params = self.source.model, self.source.version, self._params
-        request.deadline_ms = None if is_redriven else self._deadline(record)
-        job.model, job.is_json = self.source.model, self._is_json
+        return timestamp + self._max_age_ms
+
+    def _read_fields(self, value: bytes) -> tuple[Raw, Any, Raw]:
+        """A usual event's input, id and meta."""
+        event, fields, encode = self._decode_usual(value), self._fields, ENCODE[self._is_json]
+        meta = Raw(encode(fields.meta(event))) if self.source.keep else ABSENT
+        return Raw(encode(fields.input(event))), fields.id(event), meta
+
+    def _read_any(self, job: Job, headers: Headers, now_ms: float) -> bool:
+        """Says whether the event is to be answered."""
+        request, value = job.request, job.record.value()
+        if origin_of(headers) is not None:  # A dead letter that was sent back.
+            if dict(headers).get(FORMAT_HEADER) not in (None, self.name.encode()):
+                return False
+            request.deadline_ms = None
         job.headers = [header for header in job.headers or () if header[0] != _SCHEMA_ID_HEADER]
         if value is None:
             job.outcome = _TOMBSTONE if job.key is not None else Failure("malformed_request", "the event is null")
@@ -154,14 +174,14 @@ class SourceFormat(NativeFormat):
             job.outcome = _TOO_OLD
         else:
             try:
-                if not self._fill(request, self._event(job)):
-                    return None
+                if not self._fill(request, self._event(job, headers)):
+                    return False
             except Rejected as rejection:
                 job.outcome = job.outcome or rejection.failure
         job.size += len(request.input) + len(request.meta)
-        return job
+        return True
 
-    def _event(self, job: Job) -> Any:
+    def _event(self, job: Job, headers: Headers) -> Any:
         kind = self.source.value
         if kind == "text" and not job.record.value():
             return {kind: ""}
@@ -171,7 +191,7 @@ class SourceFormat(NativeFormat):
                 return {kind: value.decode("utf-8-sig") if kind == "text" else value}
             if kind == "json":
                 return self._read_json(value[_SCHEMA_ID_BYTES:] if value[0] == 0 else value.removeprefix(BOM_UTF8))
-            return self._decode((dict(read_headers(job.record)).get(_SCHEMA_ID_HEADER) or b"") + value)
+            return self._decode((dict(headers).get(_SCHEMA_ID_HEADER) or b"") + value)
         except (*UNREADABLE, TypeError, ValueError, OverflowError) as error:
             is_plain = isinstance(error, msgspec.DecodeError | RecursionError)
             reason = "it is not UTF-8" if isinstance(error, UnicodeError) else type(error).__name__
@@ -198,7 +218,7 @@ class SourceFormat(NativeFormat):
             input = self._apply(self._transform, event) if self._transform else self._fields.input(event)
             if input is None:
                 return False
-            if self._is_json and self._takes_tensors and isinstance(input, dict):
+            if self._transform and self._is_json and self._takes_tensors and isinstance(input, dict):
                 input = {name: tensor_for_json(tensor) for name, tensor in input.items()}
             request.input = Raw(encode(input))
         except Rejected:

@@ -1,0 +1,36 @@
+"""The first steps of a format that reads a batch in passes."""
+
+from collections.abc import Callable
+
+from inferstream.formats.base import blank_job
+from inferstream.formats.headers import OWN_HEADERS
+from inferstream.schemas.job import HEADER_OVERHEAD, JOB_OVERHEAD, Headers, Job, Record
+from inferstream.schemas.messages import ABSENT, Rejected, Request
+
+
+def blank_jobs(records: list[Record], headers: list[Headers | None], model: str = "") -> list[Job]:
+    """`blank_job` for each record, at a third of the cost. A job has the very list of headers unless one was ours."""
+    jobs = []
+    for record, own in zip(records, headers, strict=True):
+        key = record.key()
+        size = JOB_OVERHEAD + len(record.value() or b"") + len(key or b"")
+        for name, content in own or ():
+            size += HEADER_OVERHEAD + len(name) + len(content or b"")
+            if name.startswith(OWN_HEADERS):
+                job = blank_job(record)
+                job.model, job.request.model = model, model or None
+                break
+        else:
+            request = Request(ABSENT, model or None, f"{record.topic()}:{record.partition()}:{record.offset()}")
+            job = Job(request, True, size, model, record, key, own)
+        jobs.append(job)
+    return jobs
+
+
+def for_each(jobs: list[Job], step: Callable[[Job], None]) -> None:
+    """Also for jobs that have failed, since a step may find what their error event needs. The first failure stands."""
+    for job in jobs:
+        try:
+            step(job)
+        except Rejected as rejection:
+            job.outcome = job.outcome or rejection.failure
