@@ -5,24 +5,20 @@ import io
 import json
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from inferstream.cli import config_option, parsed_by
 from inferstream.errors import SetupError
 from inferstream.schemas.units import Duration
-
-if TYPE_CHECKING:
-    from inferstream.client import Client
-    from inferstream.schemas.config import Config
-    from inferstream.schemas.model_config import ModelConfig
 
 _note = partial(click.echo, err=True)
 
@@ -81,7 +77,7 @@ def command(
     from inferstream.schemas.config import Config
     from inferstream.send.entries import Reading, takes_of
     from inferstream.send.files import list_files, read_file
-    from inferstream.send.sending import reply_line, send
+    from inferstream.send.sending import model_table, reply_line, send
 
     gc.freeze()  # Collections would otherwise walk all that was imported.
     config = Config() if url and not config_path.exists() else load_config(config_path)
@@ -89,25 +85,28 @@ def command(
     settings: Any = {key: value for key, value in {"url": url, "reply_to": reply_to}.items() if value}
     if url and (token := os.environ.get("INFERSTREAM_WEB__TOKEN")):
         settings["token"] = token
-    save, started = _saver(draw) if draw else None, time.monotonic()
-    count, failures, first_failure, saved = 0, 0, "", 0
+    if draw:
+        from inferstream.send.gallery import Gallery
+
+        gallery = Gallery(draw, _note)
+    count, failures, first_failure, started = 0, 0, "", time.monotonic()
     with Client(config, timeout=timeout, **settings) as client:
-        table = _table_of(name, config, client if url else None)
+        table = model_table(name, config, client if url else None)
         reading = Reading(takes=takes_of(table), limit=config.limits.record, **how)
         paths = list_files(files, reading, _note)
         entries = chain.from_iterable(read_file(path, reading, _note) for path in paths)
         options = {"params": dict(params) or None, "version": version or None}
-        with _output(paths) as show:
+        with _flushing(), _output(paths) as show:
             for entry, outcome in send(client, name, entries, task=None if table.codec else table.task, **options):
                 show(reply_line(outcome), entry.size)
                 count += 1
                 if isinstance(outcome, InferenceError):
                     failures += 1
                     first_failure = first_failure or f"{entry.id}: {outcome.code}: {outcome}"
-                elif save:
-                    saved += save(outcome, entry)
+                elif draw:
+                    gallery.add(outcome, entry.input)
     if draw:
-        _note(f"Saved {saved} pictures in {draw}")
+        _note(f"Saved {gallery.count} pictures in {draw}")
     if failures:
         raise SetupError(f"{failures} of {count} inputs failed; the first was {first_failure}")
     if not count:
@@ -116,35 +115,23 @@ def command(
         _note(f"{count} answered in {time.monotonic() - started:.1f} s")
 
 
-def _table_of(name: str, config: "Config", over_http: "Client | None") -> "ModelConfig":
-    from inferstream.client import InferenceError
-    from inferstream.schemas.model_config import ModelConfig
-    from inferstream.schemas.names import unknown
+@contextmanager
+def _flushing() -> Iterator[None]:
+    """Passes the output on many times a second. To flush each line would cost a tenth of the rate."""
+    out, has_ended = sys.stdout.buffer, threading.Event()
 
-    for known, table in config.models.items():
-        if name in (known, f"sha256:{table.sha256}"):
-            return table
-    if not over_http:
-        raise SetupError(unknown("model", name, config.models))
+    def keep_flushing() -> None:
+        with suppress(OSError):  # The next write meets it too.
+            while not has_ended.wait(0.05):
+                out.flush()
+
+    (thread := threading.Thread(target=keep_flushing)).start()
     try:
-        return ModelConfig(task=over_http.verify_model(name).task)
-    except InferenceError as error:
-        raise SetupError(str(error)) from error
-
-
-def _saver(folder: Path) -> Callable[[Any, Any], int]:
-    from inferstream.send.drawing import Gallery
-
-    gallery = Gallery(folder)
-
-    def save(result: Any, entry: Any) -> int:
-        try:
-            return gallery.add(result, entry.input)
-        except (OSError, ValueError) as error:
-            _note(f"{entry.id}: not drawn: {error}")
-            return 0
-
-    return save
+        yield
+    finally:
+        has_ended.set()
+        thread.join()
+        out.flush()
 
 
 @contextmanager
@@ -152,7 +139,7 @@ def _output(paths: list[Path]) -> Iterator[Callable[[bytes, int], object]]:
     """Gives the function that prints a reply and moves the bar on by its input's size."""
     out = sys.stdout.buffer
     if not sys.stderr.isatty():
-        yield lambda line, size: out.write(line) and out.flush()
+        yield lambda line, size: out.write(line)
         return
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
@@ -168,7 +155,6 @@ def _output(paths: list[Path]) -> Iterator[Callable[[bytes, int], object]]:
                 bar.console.out(line.decode(), end="", highlight=False)
             else:
                 out.write(line)
-                out.flush()
             bar.update(task, advance=size, count=(count := count + 1))
 
         yield show

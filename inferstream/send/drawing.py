@@ -1,21 +1,15 @@
 """Results drawn on their pictures."""
 
-import base64
 import colorsys
-import io
-import re
 import zlib
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from inferstream.client import Result
-from inferstream.errors import SetupError
-from inferstream.schemas.outputs import BoundingBox, Classification, GeneratedImages, Keypoint
+from inferstream.schemas.outputs import BoundingBox, Classification, Keypoint
 
 Colour = tuple[int, int, int]
 
@@ -24,48 +18,6 @@ _COCO_LIMBS = [
     *[(0, 1), (0, 2), (1, 3), (2, 4), (5, 6), (5, 7), (7, 9), (6, 8), (8, 10)],
     *[(5, 11), (6, 12), (11, 12), (11, 13), (13, 15), (12, 14), (14, 16)],
 ]
-
-
-class Gallery:
-    """A folder of drawn and generated pictures. Their names end in `.drawn`, so no original is replaced."""
-
-    def __init__(self, folder: Path) -> None:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise SetupError(f"cannot make the folder {folder}: {error.strerror}") from error
-        self._folder = folder
-        self._taken: set[str] = set()
-
-    def add(self, result: Result, input: Any) -> int:
-        """Returns how many pictures it saved. Raises OSError if it cannot."""
-        if isinstance(result.output, GeneratedImages):
-            stem = re.sub(r"[^\w-]+", "-", Path(str(result.id)).name)[:100]
-            for file in result.output.images:
-                self._place(stem, ".png" if file.startswith(b"\x89PNG") else ".jpg").write_bytes(file)
-            return len(result.output.images)
-        if isinstance(input, dict) and isinstance(text := input.get("image", input.get("image_base64")), str):
-            source: Any = io.BytesIO(base64.b64decode(text.rpartition(",")[2]))
-        elif isinstance(input, Path):
-            source = input
-        else:
-            return 0
-        if not (isinstance(result.output, Classification) or hasattr(result.output, "image")):
-            return 0
-        with Image.open(source) as original:
-            suffix = ".jpg" if original.format in ("JPEG", "MPO") else ".png"
-            picture = draw(original, result.output)
-        stem = input.stem if isinstance(input, Path) else re.sub(r"[^\w-]+", "-", Path(str(result.id)).name)
-        picture.save(self._place(stem[:100], suffix), quality=92, compress_level=1)
-        return 1
-
-    def _place(self, stem: str, suffix: str) -> Path:
-        name, number = f"{stem}.drawn{suffix}", 1
-        while name.casefold() in self._taken:
-            number += 1
-            name = f"{stem}-{number}.drawn{suffix}"
-        self._taken.add(name.casefold())
-        return self._folder / name
 
 
 def draw(original: Image.Image, output: Any) -> Image.Image:

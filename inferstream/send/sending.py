@@ -6,10 +6,26 @@ from typing import Any
 
 from inferstream.client import Client, DeadlineExceeded, InferenceError, Item, ReplyTopicRefused, Result, TransportError
 from inferstream.errors import SetupError
+from inferstream.schemas.config import Config
 from inferstream.schemas.encoding import ENCODE
+from inferstream.schemas.model_config import ModelConfig
+from inferstream.schemas.names import unknown
 from inferstream.send.entries import Entry
 
 _HOPELESS = 4
+
+
+def model_table(name: str, config: Config, over_http: Client | None) -> ModelConfig:
+    """The model's table in the configuration or, failing that, as much of it as a worker tells."""
+    for known, table in config.models.items():
+        if name in (known, f"sha256:{table.sha256}"):
+            return table
+    if not over_http:
+        raise SetupError(unknown("model", name, config.models))
+    try:
+        return ModelConfig(task=over_http.verify_model(name).task)
+    except InferenceError as error:
+        raise SetupError(str(error)) from error
 
 
 def send(

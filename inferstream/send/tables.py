@@ -137,7 +137,7 @@ class _Layout:
             return named
         if usual := [key for key in _USUAL_COLUMNS[self._reading.takes] if key in self._keys]:
             return [self._index(usual[0])]
-        cells = ", ".join(quote(self.header[index]) for index in named[:8])
+        cells = ", ".join(map(quote, [*filter(None, self.header)][:8]))
         raise ValueError(
             f"no column is headed {_USUAL_COLUMNS[self._reading.takes][0]!r}; choose one of {cells} with --column or, "
             "if there is no header, save it as .txt"

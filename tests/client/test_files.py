@@ -116,6 +116,7 @@ def test_json_whichever_its_suffix(read, content):
         ("a.csv", "a,b\n1,2\n", {"columns": ("bb",)}, ["nearest known one is 'b'"]),
         ("a.csv", "a,A\n1,2\n", {"columns": ("a",)}, ["several columns"]),
         ("a.csv", "title,body\na,b\n", {"takes": "text"}, ["'title', 'body' with --column"]),
+        ("a.csv", "id\n1\n", {"takes": "text"}, ["one of 'id' with"]),
         ("a.csv", 'text\nfine\n"open\nlost\n', {"takes": "text"}, ["fine", "line 3 has a stray or unclosed quote"]),
         ("a.jsonl", '[1]\n{"x":\n[2]', {}, [[1], "line 2", [2]]),
         ("a.jsonl", "[" * 100_000, {"limit": 10**6}, ["nested too deeply"]),

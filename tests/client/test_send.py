@@ -112,6 +112,13 @@ def test_draw(send, task, marked, untouched):
             assert set(map(drawn.getpixel, untouched)) == {GRAY}
 
 
+def test_a_picture_that_cannot_be_drawn_stops_nothing(send, picture, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    result = send("detection", str(picture), "--draw", "out")
+    assert (result.exit_code, len(result.replies)) == (0, 1)
+    assert "gray.png: not drawn: " in result.stderr
+
+
 def test_generated_images_are_saved(send):
     Path("prompts.csv").write_text("id,prompt\n../lighthouse,a lighthouse\n")
     assert send("text_to_image", "prompts.csv", "-p", "samples=2", "--draw", "out").exit_code == 0
