@@ -21,7 +21,7 @@ __all__ = ["Codec", "Misfit", "Sample", "check_config", "make_codec"]
 _YOLO = ("yolo", "yolov5", "yolov8", "yolo_end_to_end")
 
 # The codec for each task and head.
-_CODECS: dict[str, dict[str | None, str]] = {
+CODECS: dict[str, dict[str | None, str]] = {
     "tensor": {None: "tensor:TensorCodec"},
     "classification": {None: "classification:Classifier"},
     "embedding": {None: "embedding:Embedder"},
@@ -75,9 +75,9 @@ def make_codec(config: ModelConfig, model: Signature, limits: Limits) -> Codec:
 def _find(config: ModelConfig) -> type[Codec]:
     if config.codec:
         return _import_own(config.codec)
-    if config.task not in _CODECS:
-        raise SetupError(f"task: {unknown('task', config.task, _CODECS)}")
-    heads = _CODECS[config.task]
+    if config.task not in CODECS:
+        raise SetupError(f"task: {unknown('task', config.task, CODECS)}")
+    heads = CODECS[config.task]
     if config.head not in heads:
         raise SetupError(f"head: {unknown(f'{config.task} head', config.head, filter(None, heads))}")
     defaults = ModelConfig()

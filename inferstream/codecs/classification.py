@@ -6,9 +6,9 @@ import numpy as np
 
 from inferstream.codecs.base import Batch, Misfit, Tensors, blame
 from inferstream.codecs.shared.binding import Role
-from inferstream.codecs.shared.feed import NOT_FINITE, FedCodec
-from inferstream.codecs.shared.model_files import Labels
-from inferstream.codecs.shared.scores import probabilities
+from inferstream.codecs.shared.feed import FedCodec
+from inferstream.codecs.shared.labels import Labels
+from inferstream.codecs.shared.scores import NOT_FINITE, probabilities
 from inferstream.schemas.config import Limits
 from inferstream.schemas.inputs import ClassificationParams
 from inferstream.schemas.model_config import ModelConfig

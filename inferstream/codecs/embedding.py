@@ -6,7 +6,8 @@ import numpy as np
 
 from inferstream.codecs.base import Batch, Misfit, Tensors, blame
 from inferstream.codecs.shared.binding import Role
-from inferstream.codecs.shared.feed import NOT_FINITE, FedCodec, finite
+from inferstream.codecs.shared.feed import FedCodec
+from inferstream.codecs.shared.scores import NOT_FINITE, finite
 from inferstream.schemas.config import Limits
 from inferstream.schemas.model_config import ModelConfig
 from inferstream.schemas.outputs import Embedding

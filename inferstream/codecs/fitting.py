@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from inferstream.codecs import _CODECS, make_codec
+from inferstream.codecs import CODECS, make_codec
 from inferstream.errors import SetupError
 from inferstream.schemas.config import Limits
 from inferstream.schemas.model_config import ImageConfig, ModelConfig
@@ -30,7 +30,7 @@ def fitting_codecs(model: Signature) -> list[Fit]:
     """Goes by shapes and types alone, so an output of 1000 numbers may be classes or an embedding."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "tokenizer.json").write_text(json.dumps(_TOKENIZER))
-        return [fit for task, heads in _CODECS.items() for head in heads if (fit := _try(task, head, model, folder))]
+        return [fit for task, heads in CODECS.items() for head in heads if (fit := _try(task, head, model, folder))]
 
 
 def why_unfit(config: ModelConfig, model: Signature, limits: Limits) -> str | None:

@@ -8,6 +8,7 @@ Fraction = Annotated[float, Meta(ge=0, le=1)]
 Seed = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 # Bytes or base64 text, which msgspec cannot hold in one union.
 File = Annotated[Any, Meta(extra_json_schema={"type": "string", "contentEncoding": "base64"})]
+Classes = Annotated[list[str | Annotated[int, Meta(ge=0)]], Meta(max_length=10_000)]
 Words = (
     Annotated[list[Annotated[str, Meta(min_length=1, max_length=1000)]], Meta(max_length=1000)]
     | Annotated[str, Meta(max_length=100_000)]
@@ -44,7 +45,7 @@ class ObjectParams(Struct, forbid_unknown_fields=True):
     """The lowest score to report. By default 0.25 for YOLO, 0.5 for DETR, and otherwise all that the model reports."""
     iou: Fraction = 0.45
     """The overlap above which the lesser of two objects of a class is dropped, where the model leaves that to us."""
-    classes: Annotated[list[str | Annotated[int, Meta(ge=0)]], Meta(max_length=10_000)] | None = None
+    classes: Classes | None = None
     """The classes to report, by name or index."""
     top_k: Annotated[int, Meta(ge=1, le=10_000)] = 300
     """The most objects to report."""
@@ -56,7 +57,7 @@ class LineParams(Struct, forbid_unknown_fields=True):
 
 
 class StuffParams(Struct, forbid_unknown_fields=True):
-    classes: Annotated[list[str | Annotated[int, Meta(ge=0)]], Meta(max_length=10_000)] | None = None
+    classes: Classes | None = None
     """The classes to report, by name or index."""
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from inferstream.codecs.base import Allocate, Codec, Load, Misfit, Sample, Tensors
 from inferstream.codecs.pictures.preprocessor import image_config
 from inferstream.codecs.shared.binding import Role, bind, check_roles
-from inferstream.codecs.shared.model_files import Labels
+from inferstream.codecs.shared.labels import Labels
 from inferstream.errors import SetupError
 from inferstream.schemas.config import Limits
 from inferstream.schemas.messages import Rejected
@@ -122,12 +122,3 @@ class FedCodec(Codec):
 def check_length(text: str, limits: Limits) -> None:
     if len(text) > limits.text:
         raise Rejected("too_large", f"the text has {len(text)} characters; the limit is {limits.text}")
-
-
-def finite(values: Array) -> Array:
-    if not np.isfinite(values).all():
-        raise ValueError(NOT_FINITE)
-    return values
-
-
-NOT_FINITE = "the model's output holds NaN or infinity"

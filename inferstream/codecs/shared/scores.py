@@ -1,8 +1,16 @@
-"""From a model's scores to probabilities."""
+"""A model's scores: checked for NaN, and made probabilities."""
 
 import numpy as np
 
 from inferstream.schemas.tensor import Array
+
+NOT_FINITE = "the model's output holds NaN or infinity"
+
+
+def finite(values: Array) -> Array:
+    if not np.isfinite(values).all():
+        raise ValueError(NOT_FINITE)
+    return values
 
 
 @np.errstate(all="ignore")

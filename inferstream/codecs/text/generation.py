@@ -14,7 +14,8 @@ from PIL import Image
 
 from inferstream.codecs.base import Codec, Load, Misfit, Sample, Tensors
 from inferstream.codecs.shared.binding import Role, bind, bind_inputs, check_roles
-from inferstream.codecs.shared.feed import check_length, finite
+from inferstream.codecs.shared.feed import check_length
+from inferstream.codecs.shared.scores import finite
 from inferstream.schemas.config import Limits
 from inferstream.schemas.inputs import GenerationInput, GenerationParams, PaintingInput, PaintingParams
 from inferstream.schemas.job import Job

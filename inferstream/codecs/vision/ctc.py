@@ -6,9 +6,8 @@ import numpy as np
 
 from inferstream.codecs.base import Tensors
 from inferstream.codecs.shared.binding import Role
-from inferstream.codecs.shared.feed import finite
-from inferstream.codecs.shared.model_files import Labels
-from inferstream.codecs.shared.scores import probabilities
+from inferstream.codecs.shared.labels import Labels
+from inferstream.codecs.shared.scores import finite, probabilities
 from inferstream.codecs.vision.head import Head
 from inferstream.errors import SetupError
 from inferstream.schemas.config import Limits

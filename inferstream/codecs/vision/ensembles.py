@@ -11,8 +11,9 @@ import numpy as np
 
 from inferstream.codecs.base import Misfit, Tensors
 from inferstream.codecs.shared.binding import Role
-from inferstream.codecs.shared.feed import FedCodec, finite
-from inferstream.codecs.shared.model_files import Labels
+from inferstream.codecs.shared.feed import FedCodec
+from inferstream.codecs.shared.labels import Labels
+from inferstream.codecs.shared.scores import finite
 from inferstream.schemas.config import Limits
 from inferstream.schemas.inputs import LineParams, ObjectParams, StuffParams
 from inferstream.schemas.model_config import ModelConfig

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from inferstream.codecs.base import Load, Misfit, Sample, Tensors
 from inferstream.codecs.pictures.feed import PixelFeed
 from inferstream.codecs.pictures.placement import Placement
-from inferstream.codecs.shared.feed import NOT_FINITE, FedCodec, finite
-from inferstream.codecs.shared.model_files import Labels
+from inferstream.codecs.shared.feed import FedCodec
+from inferstream.codecs.shared.labels import Labels
+from inferstream.codecs.shared.scores import NOT_FINITE, finite
 from inferstream.errors import SetupError
 from inferstream.schemas.config import Limits
 from inferstream.schemas.inputs import ObjectParams

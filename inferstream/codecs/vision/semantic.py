@@ -9,7 +9,7 @@ import numpy as np
 from inferstream.codecs.base import Misfit, Tensors
 from inferstream.codecs.pictures.placement import Placement
 from inferstream.codecs.shared.binding import Role
-from inferstream.codecs.shared.feed import finite
+from inferstream.codecs.shared.scores import finite
 from inferstream.codecs.vision.head import Head
 from inferstream.codecs.vision.masks import Enlarge, Grid, runs_of, write_rle
 from inferstream.schemas.config import Limits

@@ -16,7 +16,7 @@ import numpy as np
 from inferstream.codecs.base import Misfit, Tensors
 from inferstream.codecs.pictures.placement import Pair, Placement
 from inferstream.codecs.shared.binding import Role
-from inferstream.codecs.shared.feed import finite
+from inferstream.codecs.shared.scores import finite
 from inferstream.codecs.vision.head import Detector, Found, bounding_boxes, corners_of
 from inferstream.codecs.vision.masks import Grid, rle_of
 from inferstream.schemas.config import Limits
