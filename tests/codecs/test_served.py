@@ -4,7 +4,6 @@ import io
 import json
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,8 +12,10 @@ from PIL import Image, ImageDraw
 from inferstream.config import load_config
 from tests.codecs import signatures
 from tests.codecs.kit import blank, box, codec_for, read_rle, run, saved, write_tokenizer
+from tests.docs import ROOT, blocks
 from tests.harness import load_model, unload_model, write_model
 
+EXAMPLE = ROOT / "examples/custom_codec/inferstream.toml"
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
 
 
@@ -57,7 +58,7 @@ def service(triton, deploy_for_module, tmp_path_factory):
         pooling="mean",
         normalize=False,
     )
-    example = load_config(Path(__file__).parents[2] / "examples/custom_codec/inferstream.toml").models["autoencoder"]
+    example = load_config(EXAMPLE).models["autoencoder"]
     add("own", signatures.AUTOENCODER, codec=str(example.codec), options=example.options)
     names = [table["triton_model"] for table in models.values()]
     with ThreadPoolExecutor(4) as pool:
@@ -222,6 +223,7 @@ def test_generated_images_keep_their_shape_and_are_clamped(service):
 
 
 def test_the_example_codec(service):
+    assert blocks("custom-codecs.md", "toml")[0] in EXAMPLE.read_text()
     inputs = [{"readings": readings} for readings in ([10, 20, 30, 40], [10, 20, 30, 100], [1, 2, 3, 400], [1])]
     normal, odd, beyond, short = ask(service, "own", *inputs, encoding="json")
     assert normal == {"error": 0, "is_anomaly": False}

@@ -2,8 +2,10 @@
 
 import json
 import re
+import tomllib
 from datetime import UTC, date, datetime
 
+import msgpack
 import numpy as np
 import pytest
 from hypothesis import given
@@ -12,6 +14,7 @@ from hypothesis import strategies as st
 from inferstream.errors import SetupError
 from inferstream.formats.sources.event_format import SourceFormat
 from inferstream.schemas.signature import Signature, TensorSpec
+from tests.docs import blocks
 from tests.formats.kit import SOURCE, configure, make_source, record
 
 NUMBERS = st.one_of(st.integers(-(2**63), 2**63), st.floats(allow_nan=False, allow_infinity=False), st.booleans())
@@ -46,6 +49,38 @@ def test_an_event_gives_its_numbers_or_names_the_first_field_that_is_none(event,
         a, b, c = (value + 0 for value in fields.values())
         assert json.loads(bytes(job.request.input)) == {"x": [a, b], "y2": [c]}
         assert not re.search(b"true|false", bytes(job.request.input))
+
+
+@pytest.mark.parametrize("kind", ["json", "msgpack"])
+@given(st.lists(st.fixed_dictionaries({"a": VALUES}, optional={"b": VALUES}), max_size=4))
+def test_each_event_of_a_batch_gives_its_own_numbers_or_fails_alone(kind, events):
+    source = make_source(value=kind)
+    source.check({"m": Signature((TensorSpec("x", "FP64", (2,)),), (), 8)})
+    dumps, loads = (json.dumps, json.loads) if kind == "json" else (msgpack.packb, msgpack.unpackb)
+    values = [value.encode() if kind == "json" else value for value in map(dumps, events)]
+    for event, job in zip(events, source.read(list(map(record, values))), strict=True):
+        if bad := [name for name in "ab" if not isinstance(event.get(name), int | float)]:
+            assert f"the field '{bad[0]}'" in job.outcome.message
+        else:
+            numbers = loads(bytes(job.request.input))["x"]
+            assert [(type(n), n) for n in numbers] == [(type(n + 0), n + 0) for n in (event["a"], event["b"])]
+
+
+def test_the_manuals_source_and_transform():
+    tables = tomllib.loads(blocks("sources.md", "toml")[0])
+    event, reply = re.split(r"payments\S* +", blocks("sources.md", "text")[0])[1:]
+    source = SourceFormat(configure(**tables), "payments")
+    job = read(source, event.encode())
+    assert json.loads(bytes(job.request.input)) == {"x": [4.5, 812]}
+    job.outcome, job.version = {"risk": {"datatype": "FP32", "shape": [1], "data": [0.004]}}, "1"
+    topic, value, *_ = source.result(job)
+    assert (topic, json.loads(value)) == ("payments.scored", json.loads(reply))
+
+    exec(*blocks("sources.md", "python"), names := {})
+    config = configure(sources={"s": SOURCE | {"input": {}, "transform": "unused:here"}})
+    source = SourceFormat(config, "s", transform=names["features"])
+    assert source.read([record(b'{"kind": "refund"}')]) == []
+    assert input_of(source, {"kind": "sale", "amount": "4.5", "items": [1, 2]}) == {"x": [4.5, 2]}
 
 
 @pytest.mark.parametrize(

@@ -71,13 +71,13 @@ class SourceFormat(NativeFormat):
         self._params = Raw(ENCODE[self._is_json](source.params)) if source.params else ABSENT
         self._max_age_ms = None if source.max_age is None else source.max_age * 1000
         self._fields = Fields(source, takes_tensors=self._takes_tensors)
-        decode = decoders(Any if transform else self._fields.schema)[self._is_json]
-        self._decode, self._decode_usual = (
-            (deserialize.read, deserialize.read_known) if deserialize else (decode, decode)
+        self._decode = (
+            deserialize.read if deserialize else decoders(Any if transform else self._fields.schema)[self._is_json]
         )
+        self._decode_known = deserialize.read_known if deserialize else self._decode
         self._transform, self._logged = transform, set[type]()
         is_plain = source.value == "json" and source.input and self._takes_tensors
-        self._read_usual = (number_reader(source) if is_plain else None) or self._read_fields
+        self._read_parts = (number_reader(source) if is_plain else None) or self._read_fields
 
     @property
     def models(self) -> set[str]:
@@ -104,7 +104,7 @@ class SourceFormat(NativeFormat):
         self._fields.numeric = {spec.name for spec in signature.inputs if spec.datatype != "BYTES"}
 
     def read(self, records: list[Record]) -> list[Job]:
-        """The loop here does for a usual event what `_read_any` does for every kind."""
+        """The loop here does for a usual event what `_read_event` does for every kind."""
         now, headers, source = time.time() * 1000, headers_of_each(records), self.source
         jobs = blank_jobs(records, headers, source.model)
         if source.version is not None or source.params or not self._is_json or source.max_age is not None:
@@ -113,7 +113,7 @@ class SourceFormat(NativeFormat):
                 request.version, request.params = source.version, self._params
                 request.deadline_ms = self._deadline(job.record)
         if self._transform or source.is_bare or _SCHEMA_ID_HEADER in {name for own in headers for name, _ in own or ()}:
-            return [job for job, own in zip(jobs, headers, strict=True) if self._read_any(job, own or [], now)]
+            return [job for job, own in zip(jobs, headers, strict=True) if self._read_event(job, own or [], now)]
         largest = self.config.limits.record
         values = [
             job.record.value()
@@ -122,14 +122,14 @@ class SourceFormat(NativeFormat):
             for job, own in zip(jobs, headers, strict=True)
         ]
         answered = []
-        for job, own, parts in zip(jobs, headers, attempt(self._read_usual, values, otherwise=None), strict=True):
+        for job, own, parts in zip(jobs, headers, attempt(self._read_parts, values, otherwise=None), strict=True):
             if parts:
                 request = job.request
                 request.input, id, request.meta = parts
                 job.size += len(request.input) + len(request.meta)
                 if id is not None:
                     request.id = id
-            elif not self._read_any(job, own or [], now):
+            elif not self._read_event(job, own or [], now):
                 continue
             answered.append(job)
         return answered
@@ -156,11 +156,11 @@ class SourceFormat(NativeFormat):
 
     def _read_fields(self, value: bytes) -> tuple[Raw, Any, Raw]:
         """A usual event's input, id and meta."""
-        event, fields, encode = self._decode_usual(value), self._fields, ENCODE[self._is_json]
+        event, fields, encode = self._decode_known(value), self._fields, ENCODE[self._is_json]
         meta = Raw(encode(fields.meta(event))) if self.source.keep else ABSENT
         return Raw(encode(fields.input(event))), fields.id(event), meta
 
-    def _read_any(self, job: Job, headers: Headers, now_ms: float) -> bool:
+    def _read_event(self, job: Job, headers: Headers, now_ms: float) -> bool:
         """Says whether the event is to be answered."""
         request, value = job.request, job.record.value()
         if origin_of(headers) is not None:  # A dead letter that was sent back.

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import astuple
 
 from inferstream.formats.sources.event_fields import steps_of, tree_of
 from inferstream.schemas.encoding import ENCODE
@@ -38,19 +39,26 @@ def number_reader(source: SourceConfig) -> Callable[[bytes], tuple[Raw, Any, Raw
     ends = list(accumulate(map(len, inputs.values()), initial=0))
     spans = list(zip(inputs, map(slice, ends, ends[1:]), strict=True))
     skeleton = encode({name: [0] * len(paths) for name, paths in inputs.items()}).translate(None, _NUMERAL)
-    get_features = attrgetter(*map(attributes.__getitem__, [*features, features[0]]))  # One more, to get a tuple.
+    names = tuple(attributes[path] for path in features)
+    # Either gives a tuple that begins with the features. `astuple` takes a seventh of the time.
+    get_features: Any = astuple if event_type.__struct_fields__[: len(names)] == names else attrgetter(*names, names[0])
     fallbacks = [Raw(encode(stand_ins.get(path))) for path in features]
     get_id = attrgetter(attributes[source.id]) if source.id else None
     get_kept = [(path, attrgetter(attributes[path])) for path in source.keep]
 
+    sole, span = spans[0]
+
+    def encode_input(numbers: Any) -> bytes:
+        return encode({name: numbers[part] for name, part in spans})
+
     def read(value: bytes) -> tuple[Raw, Any, Raw]:
         event = decode(value)
-        numbers: Any = get_features(event)
-        input = encode({name: numbers[span] for name, span in spans})
+        numbers = get_features(event)
+        input = encode({sole: numbers[span]}) if len(spans) == 1 else encode_input(numbers)
         if input.translate(None, _NUMERAL) != skeleton:
             if stand_ins:
                 numbers = [fallback if raw == _NULL else raw for raw, fallback in zip(numbers, fallbacks, strict=False)]
-                input = encode({name: numbers[span] for name, span in spans})
+                input = encode_input(numbers)
             input = input.replace(b"true", b"1").replace(b"false", b"0")
             if input.translate(None, _NUMERAL) != skeleton:
                 raise ValueError("not all features are numbers")
