@@ -5,6 +5,7 @@ import random
 import threading
 import time
 from collections.abc import Mapping
+from concurrent.futures import CancelledError
 from functools import cached_property
 from typing import Any
 from urllib.parse import quote
@@ -111,7 +112,10 @@ class HttpTransport(Transport):
         self._check_open()
         patience = aiohttp.ClientTimeout(sock_connect=10, sock_read=_SILENT_SECONDS)
         request = self._request(method, path, body, {}, timeout=patience)
-        status, reply = asyncio.run_coroutine_threadsafe(request, self._mailbox.loop).result()
+        try:
+            status, reply = asyncio.run_coroutine_threadsafe(request, self._mailbox.loop).result()
+        except CancelledError:
+            raise TransportError("the client was closed before the reply came") from None
         if not reply:
             raise TransportError(f"{self._name} is busy (status {status})")
         if status != 200:

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import io
 import pickle
+import socket
 import subprocess
 import sys
 import threading
@@ -241,6 +242,16 @@ def test_http_outlasts_a_dropped_connection_and_a_busy_proxy():
         with pytest.raises(api.TransportError, match="busy"):
             client.put(b"content")
         proxy.shutdown()
+
+
+def test_closing_fails_what_waits_for_http():
+    with socket.create_server(("127.0.0.1", 0)) as silent, ThreadPoolExecutor() as threads:
+        with Client(url=f"http://127.0.0.1:{silent.getsockname()[1]}") as client:
+            waiting = [client.submit("m", [1]), threads.submit(client.verify_model, "m")]
+            connections = [silent.accept()[0] for _ in waiting]
+        assert [type(future.exception()) for future in waiting] == [api.TransportError] * 2
+        for connection in connections:
+            connection.close()
 
 
 def test_a_reply_topic_of_ones_own(service):
