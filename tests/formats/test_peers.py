@@ -204,6 +204,14 @@ def test_seldon_raw_protobuf_is_answered_on_the_same_partition(service, value, k
     assert InferResult(response).as_numpy("y").tolist() == [[2, 4, 6]]
 
 
+@pytest.mark.parametrize("length", [127, 128, 16_384])
+def test_seldon_replies_hold_ids_and_contents_of_any_length(service, length):
+    rows = np.ones((length // 12 + 1, 3), np.float32)
+    value = ModelInferRequest(id="r" * length, inputs=[X | {"shape": rows.shape}], raw_input_contents=[rows.tobytes()])
+    response = ModelInferResponse.FromString(ask_seldon(service, value).raw)
+    assert (response.id, InferResult(response).as_numpy("y").tolist()) == (value.id, (2 * rows).tolist())
+
+
 def test_seldon_typed_contents_are_answered_in_kind(service):
     y, total = ModelInferResponse.FromString(ask_seldon(service, TYPED).raw).outputs
     assert (y.name, y.datatype, y.shape, y.contents.fp32_contents) == ("y", "FP32", [1, 3], [2, 4, 6])

@@ -39,6 +39,7 @@ _CONTENTS = {
     **{f"{sign}INT{bits}": f"{sign.lower()}int_contents" for sign in ("", "U") for bits in (8, 16, 32)},
 }
 """The field for typed contents of each datatype. Floats of 16 bits have none."""
+_ID, _RAW_CONTENTS = ModelInferResponse.ID_FIELD_NUMBER, ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 _FRAME = struct.Struct(">xIx")
 """Schema Registry's marker, the schema's id and the index of its first message."""
 
@@ -112,19 +113,26 @@ class SeldonFormat(Format):
                 items = data if tensor.datatype == "BYTES" else np.frombuffer(data, DTYPES[tensor.datatype]).tolist()
                 getattr(output.contents, _CONTENTS[tensor.datatype]).extend(items)
             return bytes(response.SerializeToString())
-        forms, contents = [], []
+        forms, own = [], [_field_head(_ID, len(encoded := id.encode())), encoded]
         for name, tensor in outputs.items():
             forms.append((name, tensor.datatype, tensor.shape))
-            contents.append(join_elements(tensor.data) if tensor.datatype == "BYTES" else tensor.data)
-        own: bytes = ModelInferResponse(id=id, raw_output_contents=contents).SerializeToString()
-        return _common_part(job.model, job.version, *forms) + own
+            data = join_elements(tensor.data) if tensor.datatype == "BYTES" else tensor.data
+            own += _field_head(_RAW_CONTENTS, len(data)), data
+        return b"".join([_common_part(job.model, job.version, *forms), *own])
 
 
 @lru_cache(1024)
 def _common_part(model: str, version: str, *forms: tuple[str, str, Shape]) -> bytes:
-    """What replies with raw contents share. Protobuf reads two messages in a row as one."""
+    """What replies with raw contents share. Protobuf takes fields in any order, so each one's own can follow."""
     outputs = [{"name": name, "datatype": datatype, "shape": shape} for name, datatype, shape in forms]
     return bytes(ModelInferResponse(model_name=model, model_version=version, outputs=outputs).SerializeToString())
+
+
+@lru_cache(1024)
+def _field_head(number: int, length: int) -> bytes:
+    """What precedes the bytes of a field: its number, and their length in groups of 7 bits."""
+    *groups, last = [length >> shift & 0x7F for shift in range(0, length.bit_length() or 1, 7)]
+    return bytes([number << 3 | 2, *(group | 0x80 for group in groups), last])
 
 
 def _read_protobuf(job: Job, message: Any) -> bool:
