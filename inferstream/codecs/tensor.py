@@ -91,6 +91,8 @@ class TensorCodec(Codec):
         for is_json, rest in group(jobs, [job.is_json for job in jobs]).items():
             for layout in self._layouts:
                 matched, packed, rest = layout.read(rest, is_json)
+                if len(matched) > len(rest):  # It goes first from now on, since a mismatch is slow to find.
+                    self._layouts = [layout, *(other for other in self._layouts if other is not layout)]
                 if matched:
                     parts.append(_Part(slice(len(uniform), len(uniform) + len(matched)), layout.lead, is_json))
                     uniform += matched

@@ -29,8 +29,7 @@ def _collapse_while_busy() -> None:
     while True:
         before = time.process_time()
         time.sleep(_SAMPLE_SECONDS)
-        if time.process_time() - before < _SAMPLE_SECONDS / 2:
-            rest = _SAMPLE_SECONDS
+        if time.process_time() - before < 0.7 * _SAMPLE_SECONDS:
             continue
         for start, _, size, resident in _MAPPING.findall(Path("/proc/self/smaps").read_bytes()):
             if int(resident) > 0.75 * int(size):  # A huge page would fill the gaps of a sparse one, such as a stack.
