@@ -59,7 +59,7 @@ class Delay:
                     sender.send(count, self.load)
                 wait_for_replies(deployment, process, meter, warm_up + count)
             asked = np.empty(warm_up + count)
-            for request in bench.rig.read([deployment.requests]):
+            for request in bench.rig.read([deployment.requests], self.workload.partitions):
                 asked[int(request.key()[1:])] = request.timestamp()[1] / 1000
             delays = 1000 * (checked_replies(deployment, warm_up + count) - asked)[warm_up:]
         return {"load": count / np.ptp(asked[warm_up:]), "mean": delays.mean(), "p99": np.percentile(delays, 99)}

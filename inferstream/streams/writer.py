@@ -7,8 +7,9 @@ what has been produced, and a commit is: flush, take checkpoints, commit them.
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial as bind
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -46,10 +47,14 @@ class Writer:
         self.committed: dict[PartitionKey, Checkpoint] = {}
         self._is_idle = threading.Event()
         self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._admitted: deque[tuple[Partition, int, Tracks]] = deque()
+        """No reason to wake the writer, which enters them in the ledgers before its next event."""
         self._is_stopping = self._has_news = False
 
     def admit(self, partition: Partition, position: int, tracks: Tracks, failed: list[Job]) -> None:
-        self._events.put(bind(self._admit, partition, position, tracks, failed))
+        self._admitted.append((partition, position, tracks))
+        if failed:
+            self._events.put(bind(self._finish, failed))
 
     def finished(self, jobs: list[Job]) -> None:
         self._events.put(bind(self._finish_or_spill, jobs))
@@ -73,11 +78,9 @@ class Writer:
         while not self._is_stopping:
             watchdog.beat()
             with self._rewinding():
-                with suppress(Empty):
-                    if self._events.empty():
-                        self._is_idle.set()
-                    event = self._events.get(timeout=_POLL_SECONDS)
-                    self._is_idle.clear()
+                event = self._next_event()
+                self._enter_admitted()
+                if event:
                     self._has_news = True
                     event()
                 if self._events.empty():
@@ -92,12 +95,22 @@ class Writer:
         self.group.leave()
         self._output.close()
 
-    def _admit(self, partition: Partition, position: int, tracks: Tracks, failed: list[Job]) -> None:
-        for name, format, jobs in tracks:
-            partition.ledger.admit(name, format, jobs)
-        partition.ledger.read = position
-        if failed:
-            self._finish(failed)
+    def _next_event(self) -> Callable[[], None] | None:
+        if self._events.empty():
+            self._is_idle.set()
+        try:
+            event = self._events.get(timeout=_POLL_SECONDS)
+        except Empty:
+            return None
+        self._is_idle.clear()
+        return event
+
+    def _enter_admitted(self) -> None:
+        while self._admitted:
+            partition, position, tracks = self._admitted.popleft()
+            for name, format, jobs in tracks:
+                partition.ledger.admit(name, format, jobs)
+            partition.ledger.read, self._has_news = position, True
 
     def _finish_or_spill(self, jobs: list[Job]) -> None:
         if self._pipeline.can_spill:
