@@ -56,7 +56,7 @@ class AtLeastOnce:
     def hurry(self) -> None:
         """Sends a few waiting replies now, without the linger that fills batches under load."""
         self._producer.poll(0)  # frees the acknowledged ones while their memory is still in the CPU's cache
-        if 0 < len(self._producer) < 200:
+        if 0 < len(self._producer) < 64:
             self._producer.flush(0.002)
 
     def flush(self) -> None:
