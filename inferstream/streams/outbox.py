@@ -95,13 +95,15 @@ class Outbox(Output):
     def _answer_together(self, jobs: list[Job], limits: dict[str, int]) -> None:
         """Whatever goes wrong here happens again in `_answer_with_care`, and is dealt with there."""
         own, produce = self._own_topics, self._delivery.begin().produce
-        for job, reply in zip(jobs, _small_results(jobs), strict=True):
+        replies = _small_results(jobs)
+        on_bounce = partial(self._on_bounce_among, jobs, replies)  # One for each would be slow to make and to free.
+        for job, reply in zip(jobs, replies, strict=True):
             if reply:
                 topic, value, key, partition, headers = reply
                 try:
                     # The job's size is more than its key and headers take.
                     if partition < 0 and len(value) + job.size < limits[topic]:
-                        on_failure = None if topic in own else partial(self._on_bounce, job)
+                        on_failure = None if topic in own else on_bounce
                         produce(topic, value, key, -1, on_failure, None, 0, headers)  # A keyword would cost half again.
                         continue
                 except Exception:
@@ -188,6 +190,12 @@ class Outbox(Output):
     def _fit_batches(self, topic: str) -> None:
         if 0 < (limit := self._topics[topic].limit) < self._delivery.batch_bytes + _FRAMING:
             self._delivery.limit_batches(limit // 2)
+
+    def _on_bounce_among(self, jobs: list[Job], replies: list[Any], error: KafkaError | None, message: Message) -> None:
+        bounced = message.topic(), message.value(), message.key()
+        index = next(index for index, reply in enumerate(replies) if reply and reply[:3] == bounced)
+        replies[index] = None
+        self._on_bounce(jobs[index], error, message)
 
     def _on_bounce(self, job: Job, error: KafkaError | None, message: Message) -> None:
         if error:
