@@ -38,7 +38,7 @@ class Duration(float):
         return cls(_measure(text, _SECONDS, "30s"))
 
     def __str__(self) -> str:
-        unit = next((unit for unit in "dhms" if self % _SECONDS[unit] == 0), "ms")
+        unit = next((unit for unit in "dhms" if self and self % _SECONDS[unit] == 0), "ms")
         return f"{self / _SECONDS[unit]:g}{unit}"
 
 

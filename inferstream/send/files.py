@@ -97,9 +97,9 @@ def _natural(path: Path) -> list[Any]:
 
 
 def _lines(file: Any, reading: Reading, note: Note) -> Iterator[str]:
-    file = io.BufferedReader(file, _HEAD)
+    file = io.BufferedReader(file, _HEAD if file.seekable() else MiB)  # A pipe may fill slowly.
     encoding = reading.encoding or chardet.detect(file.peek(), max_bytes=_HEAD, include_encodings=_LIKELY)["encoding"]
-    text = io.TextIOWrapper(file, encoding, "surrogateescape")
+    text = io.TextIOWrapper(file, "utf-8" if encoding == "ascii" else encoding, "surrogateescape")
     if encoding == "Windows-1252":
         note("not UTF-8, so read as Windows-1252; --encoding names another")
     for number, line in enumerate(iter(partial(text.readline, reading.limit + 1), ""), 1):

@@ -5,7 +5,7 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -193,6 +193,10 @@ def _draft(path: str) -> Iterator[IO[bytes]]:
     except BaseException:
         draft.unlink(missing_ok=True)
         raise
+    # A request may refer to the new name at once, so it must outlast a power cut. Not every file system can say so.
+    with suppress(OSError), ExitStack() as stack:
+        stack.callback(os.close, folder := os.open(draft.parent, os.O_RDONLY))
+        os.fsync(folder)
 
 
 @contextmanager

@@ -77,7 +77,7 @@ def test_encodings(read, encoding):
 
 
 def test_the_start_of_a_long_file_does_not_mislead(read):
-    assert read("a.txt", ("a" * 900 + "\n") * 2000 + "é", "text")[-1] == "é"
+    assert read("a.txt", ("a" * 900 + "\n") * 20_000 + "é", "text")[-1] == "é"
     assert set(read("a.txt", "a\n" + ("語" * 300 + "\n") * 2000, "text")) == {"a", "語" * 300}
     assert read("a.txt", (b"a" * 900 + b"\n") * 2000 + b"\xe9", "text")[-1] == "é"
     assert "line 20001 is not text" in read("a.txt", (b"a" * 900 + b"\n") * 20_000 + b"\xe9", "text")[-1]
