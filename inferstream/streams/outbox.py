@@ -44,11 +44,13 @@ class Outbox(Output):
         self._topics.learn(topics)
         for topic in topics:
             self._fit_batches(topic)
-        limits = {
-            topic: facts.limit for topic in topics if not (facts := self._topics[topic]).refusal and not facts.needs_key
+        usable = {
+            topic: (facts.limit, facts.partitions)
+            for topic in topics
+            if not (facts := self._topics[topic]).refusal and not facts.needs_key
         }
         for start in range(0, len(jobs), _AT_ONCE):
-            self._answer_together(jobs[start : start + _AT_ONCE], limits)
+            self._answer_together(jobs[start : start + _AT_ONCE], usable)
 
     def is_too_large(self, job: Job) -> bool:
         with suppress(*_UNENCODABLE):
@@ -92,7 +94,7 @@ class Outbox(Output):
     def close(self) -> None:
         self._delivery.close()
 
-    def _answer_together(self, jobs: list[Job], limits: dict[str, int]) -> None:
+    def _answer_together(self, jobs: list[Job], usable: dict[str, tuple[int, int]]) -> None:
         """Whatever goes wrong here happens again in `_answer_with_care`, and is dealt with there."""
         own, produce = self._own_topics, self._delivery.begin().produce
         replies = _small_results(jobs)
@@ -101,10 +103,10 @@ class Outbox(Output):
             if reply:
                 topic, value, key, partition, headers = reply
                 try:
-                    # The job's size is more than its key and headers take.
-                    if partition < 0 and len(value) + job.size < limits[topic]:
-                        on_failure = None if topic in own else on_bounce
-                        produce(topic, value, key, -1, on_failure, None, 0, headers)  # A keyword would cost half again.
+                    limit, partitions = usable[topic]
+                    # The job's size is more than its key and headers take. Keywords would slow the call by half.
+                    if partition < partitions and len(value) + job.size < limit:
+                        produce(topic, value, key, partition, None if topic in own else on_bounce, None, 0, headers)
                         continue
                 except Exception:
                     pass
