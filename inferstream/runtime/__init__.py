@@ -14,8 +14,9 @@ _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = 1, -1, -3, -8
 
 def tune(config: Config, *, has_siblings: bool = False) -> None:
     """Call it once the libraries are imported."""
-    # Other codecs work without the interpreter, on several cores. Sibling processes would pick the same core.
-    if not has_siblings and all(model.task == "tensor" and not model.codec for model in config.models.values()):
+    # Other codecs work without the interpreter, on several cores.
+    is_bound_by_python = all(model.task == "tensor" and not model.codec for model in config.models.values())
+    if is_bound_by_python and not has_siblings:  # Siblings would pick the same core.
         keep_threads_together()
     use_huge_pages()
     # The hot path makes no cycles. Collections would only walk the libraries and each batch, over and over.
@@ -26,7 +27,8 @@ def tune(config: Config, *, has_siblings: bool = False) -> None:
         # By default each large buffer is mapped, faulted in page by page and unmapped, which doubles an image's cost.
         mallopt(_M_MMAP_THRESHOLD, 32 * MiB)
         mallopt(_M_TRIM_THRESHOLD, 64 * MiB)
-        # Memory that one thread frees must be of use to the others, or each would keep its own peak.
-        mallopt(_M_ARENA_MAX, 1)
+        # With one arena, what a thread frees is of use to the others, so that none keeps a peak of its own. But small
+        # requests are a tenth slower if they share it with Kafka's threads.
+        mallopt(_M_ARENA_MAX, 4 if is_bound_by_python else 1)
         # librdkafka frees small blocks by the thousand. Merging them later, once they have left the cache, costs more.
         mallopt(_M_MXFAST, 0)
