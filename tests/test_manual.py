@@ -83,3 +83,19 @@ def test_the_tables_of_keys_are_current_and_explain_every_key(name, schema):
     page = (ROOT / name).read_text()
     assert page == keys.updated(page, schema), f"run the command in {keys.MARK}"
     assert not re.findall(r"^\| (\S+) .*\|  \|$", page, re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_the_files_that_contributors_are_sent_to_exist(page):
+    for name in re.findall(r"`([\w/]+(?:/|\.py))`", (ROOT / page).read_text()):
+        assert any((folder / name).exists() for folder in (ROOT, ROOT / "inferstream")), name
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_to_files_and_headings(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]

@@ -39,7 +39,7 @@ spec: # `replicas` is left to the autoscaler
       automountServiceAccountToken: false
       containers:
         - name: worker
-          image: registry.example.com/inferstream:0.1.0 # docker build --target worker
+          image: registry.example.com/inferstream:0.2.0 # docker build --target worker
           args: [worker, --config, /etc/inferstream/inferstream.toml, --log-format, json]
           envFrom:
             - secretRef: { name: inferstream, optional: true } # such as INFERSTREAM_WEB__TOKEN

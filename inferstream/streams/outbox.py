@@ -194,8 +194,8 @@ class Outbox(Output):
             self._delivery.limit_batches(limit // 2)
 
     def _on_bounce_among(self, jobs: list[Job], replies: list[Any], error: KafkaError | None, message: Message) -> None:
-        bounced = message.topic(), message.value(), message.key()
-        index = next(index for index, reply in enumerate(replies) if reply and reply[:3] == bounced)
+        bounced = message.topic(), message.value(), message.key() or None
+        index = [reply and (reply[0], reply[1], reply[2] or None) for reply in replies].index(bounced)
         replies[index] = None
         self._on_bounce(jobs[index], error, message)
 

@@ -385,6 +385,22 @@ def test_a_reply_topic_that_is_deleted_and_made_again_is_followed(service):
     assert len(service.replies()) == before + 2
 
 
+def test_each_reply_that_bounces_fails_its_own_request(service):
+    topic = service.create_topic(f"{service.name}.out.gone")
+    service.send(double_request(reply_to=topic))
+    service.read(topic, 1)
+    before = len(service.replies())
+    service.admin.delete_topics([topic])
+    for number, key in enumerate([None, b"", b"key"] * 2):
+        service.send(double_request(id=f"kept-{number}"), key=key)
+        service.send(double_request(id="twin", reply_to=topic), key=key)
+    replies = service.read(service.replies_topic, before + 12)
+    refused = [reply for reply in replies if reply["id"] == "twin"]
+    assert {reply["error"]["code"] for reply in refused} == {"reply_topic_refused"}
+    assert len({tuple(reply["source"].values()) for reply in refused}) == len(refused) == 6
+    assert [reply["status"] for reply in replies if str(reply["id"]).startswith("kept-")] == ["ok"] * 6
+
+
 def test_small_replies_all_fit_a_topic_with_a_small_limit(service):
     topic = service.create_topic(f"{service.name}.out.small", 1, {"max.message.bytes": "10000"})
     for n in range(500):
