@@ -23,7 +23,7 @@ from inferstream.formats.headers import ORIGIN_HEADER, OWN_HEADERS, headers_size
 from inferstream.kafka_log import Cursor
 from inferstream.schemas.job import Headers
 from inferstream.schemas.units import KiB, MiB
-from inferstream.streams.delivery import ExactlyOnce, Rewind
+from inferstream.streams.delivery import FENCED, ExactlyOnce, Rewind
 from inferstream.streams.routes import routes_of
 from inferstream.streams.topics import Topics
 
@@ -85,7 +85,7 @@ class Redrive:
                 produce(topic, request.value(), request.key(), partition, headers=headers)
                 produce(marks, str(source_of(letter.record)), letter.mark)
             transactions.commit([], None, wait=True)
-        except (Rewind, KafkaException) as error:
+        except (Rewind, *FENCED) as error:
             raise SetupError(
                 f"the re-drive stopped after {self.sent} letters: {error}; run it again to send the rest"
             ) from error

@@ -24,6 +24,10 @@ class Rewind(Exception):
     """Replies may have been lost. Everything since the last commit must be done again."""
 
 
+FENCED = (KafkaException, SystemError)
+"""What any call to a producer may raise once it has been fenced; the latter if it then reports on a record as well."""
+
+
 class Offsets(Protocol):
     """The consumer group, as far as a delivery needs it."""
 
@@ -78,7 +82,7 @@ class AtLeastOnce:
         self._producer = Producer(self._options())
 
     def close(self) -> None:
-        with suppress(KafkaException):  # A producer that has been fenced says so here.
+        with suppress(*FENCED):
             self._producer.purge()
             self._producer.flush(0)
 
@@ -157,12 +161,14 @@ class ExactlyOnce(AtLeastOnce):
             watchdog.beat()
             try:
                 return step()
+            except SystemError as exception:
+                raise Rewind("the producer was fenced") from exception
             except KafkaException as exception:
                 error = exception.args[0]
                 if not error.retriable():
                     raise Rewind(error.str()) from exception
                 log.warning("Waiting for Kafka's transaction coordinator: %s", error.str())
-            with suppress(KafkaException):  # The next attempt reports it.
+            with suppress(*FENCED):  # The next attempt reports it.
                 self._producer.poll(0)  # raises if our login is refused
 
     def _options(self) -> dict[str, Any]:

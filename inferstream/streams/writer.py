@@ -14,14 +14,14 @@ from functools import partial as bind
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from confluent_kafka import KafkaException, TopicPartition
+from confluent_kafka import TopicPartition
 
 from inferstream.pipeline import Pipeline
 from inferstream.schemas.job import Job
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.streams import ledger
 from inferstream.streams.checkpoint import Checkpoint
-from inferstream.streams.delivery import Rewind
+from inferstream.streams.delivery import FENCED, Rewind
 from inferstream.streams.group import Group
 from inferstream.streams.output import Output
 from inferstream.streams.partition import Partition, PartitionKey, Route
@@ -184,8 +184,8 @@ class Writer:
     def _rewinding(self) -> Iterator[None]:
         try:
             yield
-        except (Rewind, KafkaException) as reason:  # Any call to a producer raises the latter once it has been fenced.
-            log.warning("Going back to the last commit: %s", reason)
+        except (Rewind, *FENCED) as reason:
+            log.warning("Going back to the last commit: %s", str(reason) or "the producer was fenced")
             keys = list(self.partitions)
             self._close(keys)
             self._output.reset()

@@ -8,6 +8,8 @@ import pytest
 from confluent_kafka import Consumer, Producer
 from kafka import KafkaProducer, OffsetAndMetadata, TopicPartition
 
+from inferstream.schemas.kafka_config import KafkaConfig
+from inferstream.streams.delivery import FENCED, ExactlyOnce, Rewind
 from tests.harness import wait_for
 from tests.worker.steerable import results
 
@@ -184,3 +186,19 @@ def test_a_fenced_producer_is_replaced(deploy, models):
         Producer({"bootstrap.servers": service.bootstrap_servers, "transactional.id": name}).init_transactions()
         service.ask(model.request(number))
     assert (results(service.replies()), worker.running) == ([0, 1, 2, 3], True)
+
+
+@pytest.mark.parametrize("call", ["flush", "hurry"])
+def test_a_producer_that_learns_of_its_fencing_and_of_failed_replies_at_once_can_be_replaced(deploy, call):
+    service = deploy()
+    name, topic = f"{service.name}-fenced", service.replies_topic
+    delivery = ExactlyOnce(KafkaConfig(bootstrap_servers=[service.bootstrap_servers]), 2**20, name)
+    Producer({"bootstrap.servers": service.bootstrap_servers, "transactional.id": name}).init_transactions()
+    delivery.begin().produce(topic, b"lost")
+    time.sleep(1.5)
+    with pytest.raises((Rewind, *FENCED)):
+        getattr(delivery, call)()
+    delivery.reset()
+    delivery.begin().produce(topic, b'{"id": 1}')
+    delivery.commit([], None, wait=True)
+    assert [reply["id"] for reply in service.replies()] == [1]
