@@ -16,11 +16,13 @@ from benchmarks.rig import Record
 from benchmarks.trial import Bench, Figures, checked_replies
 from benchmarks.workloads import Workload, require
 
+_SLICE_SECONDS = 5
+
 
 class Sender:
-    def __init__(self, deployment: Deployment, records: Iterator[Record]) -> None:
+    def __init__(self, deployment: Deployment, records: Iterator[Record], linger_ms: int = 0) -> None:
         self._topic, self._records = deployment.requests, records
-        self._producer = deployment.rig.producer(**{"linger.ms": 0, "delivery.report.only.error": True})
+        self._producer = deployment.rig.producer(**{"linger.ms": linger_ms, "delivery.report.only.error": True})
 
     def send(self, count: int, rate: float) -> None:
         """At random times, as independent callers would."""
@@ -69,7 +71,8 @@ class Delay:
 class Soak:
     """Holds half of the rate at which the contender drains a backlog.
 
-    The topics keep only the last half minute, so the replies of the long run are counted and not read.
+    The topics keep only the last minute, so the replies are counted and not read, and the load pauses whenever the
+    contender is five seconds behind. The rate that is reported shows how often that was.
     """
 
     workload: Workload
@@ -77,27 +80,30 @@ class Soak:
 
     def __call__(self, bench: Bench) -> Figures:
         load = Drain(self.workload, self.contender)(bench)["rate"] / 2
-        steps, step_seconds = max(12, round(bench.minutes)), min(60, bench.minutes * 5)
-        each, memory = round(load * step_seconds), []
+        each, sent, memory = round(load * _SLICE_SECONDS), 0, []
         with (
-            bench.deploy(self.workload, retention=30_000) as deployment,
+            bench.deploy(self.workload, retention=60_000) as deployment,
             self.contender.run(deployment) as process,
             ThreadPoolExecutor(1) as pool,
         ):
             self.contender.wait_ready(deployment, process)
-            sender = Sender(deployment, cycle(map(self.workload.record, range(100_000))))
+            sender = Sender(deployment, cycle(map(self.workload.record, range(100_000))), linger_ms=20)
             meter, start = Meter(process.pid), time.time()
-            for step in range(1, steps + 1):
+            while (minutes := (time.time() - start) / 60) < bench.minutes or len(memory) < 4:
+                while sent - bench.rig.count(deployment.replies, 4) > each:
+                    require(process.running, "it has stopped")
+                    meter.watch(0.1)
                 sending = pool.submit(sender.send, each, load)
                 while not sending.done():
                     meter.watch(0.1)
                 sending.result()
+                sent += each
                 memory.append(meter.resident_mib)
-                lag = step * each - bench.rig.count(deployment.replies, 4)
-                print(f"{(time.time() - start) / 60:5.1f} min: {memory[-1]:.1f} MiB, {lag:,} behind", file=sys.stderr)
-            wait_for_replies(deployment, process, meter, steps * each)
-            require(bench.rig.count(deployment.replies, 4) == steps * each, "some requests have two replies")
+                if len(memory) % 12 == 1:
+                    print(f"{minutes:5.1f} min: {memory[-1]:.1f} MiB, {sent:,} sent at {load:,.0f}/s", file=sys.stderr)
+            wait_for_replies(deployment, process, meter, sent)
+            require(bench.rig.count(deployment.replies, 4) == sent, "some requests have two replies")
             require(not bench.rig.count([deployment.dead_letters], 4), "some requests failed")
-            figures = meter.figures(steps * each, start, time.time())
+            figures = meter.figures(sent, start, time.time())
         _, second_quarter, _, last_quarter = map(np.median, np.array_split(memory, 4))
         return figures | {"growth": 100 * (last_quarter / second_quarter - 1)}
