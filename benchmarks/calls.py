@@ -65,7 +65,8 @@ class Calls:
 @contextmanager
 def bare_http(deployment: Deployment, callers: int) -> Iterator[Ask]:
     """On bare sockets, since an HTTP library would take more CPU than the servers that are measured."""
-    head = b"POST /v1/infer HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: application/msgpack\r\nContent-Length: "
+    path = deployment.workload.path.encode()
+    head = b"POST %s HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: application/msgpack\r\nContent-Length: " % path
 
     async def call(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, number: int) -> bytes:
         body = deployment.workload.value(number, "")

@@ -21,7 +21,7 @@ from benchmarks.contenders import (
 from benchmarks.drain import BusyDrain, Drain, Release
 from benchmarks.engines import BUSY_BATCH
 from benchmarks.floor import TritonAlone
-from benchmarks.formats import Events, Frames, MlserverRequests, RegisteredEvents, SeldonRequests
+from benchmarks.formats import CortexWork, Events, Frames, MlserverRequests, RegisteredEvents, SeldonRequests
 from benchmarks.paced import Delay, Soak
 from benchmarks.tasks import Classification, ClassificationByHash, Embedding, Yolo
 from benchmarks.trial import Trial
@@ -167,7 +167,17 @@ SWEEP = {
     "triton-floor-jpeg": against_triton("640x480 JPEG, against Triton called directly with ready tensors", JPEG),
 }
 
+CORTEX = CortexWork(count=0)
+CORTEX_SERVING = Inferstream({"web": {"infer": True, "aliases": {CORTEX.alias: CORTEX.model.name}}})
+
 FORMATS = {
+    "cortex": Case(
+        "Cortex's format over HTTP with 64 callers, against our own",
+        {
+            "inferstream": Calls(CORTEX, CORTEX_SERVING, bare_http, callers=64, count=20_000),
+            "inferstream plain": Calls(MSGPACK, SERVING, bare_http, callers=64, count=20_000),
+        },
+    ),
     "seldon": against_loop("Seldon's format, protobuf", SeldonRequests(count=250_000), 1),
     "msgpack-events": against_loop("MessagePack events", Events(count=250_000, encoding="msgpack"), 0.6),
     "avro": against_loop("Avro events", RegisteredEvents(count=80_000, kind="avro"), 1),

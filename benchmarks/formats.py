@@ -10,6 +10,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from typing import Any
 
 import fastavro
+import msgspec
+import numpy as np
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from google.protobuf.message_factory import GetMessages
 from tritonclient.grpc import InferResult
@@ -173,3 +175,19 @@ class SeldonRequests(Floats):
         require(response.id == f"r{number}", "wrong id")
         require(("caller", b"c%d" % number) in (record.headers or ()), "wrong header")
         require_close(InferResult(response).as_numpy("y"), self.y[None, number % self.variants])
+
+
+@dataclass(frozen=True, kw_only=True)
+class CortexWork(Floats):
+    """Over HTTP, with tensors in hexadecimal. Its replies have no id."""
+
+    path = "/v1/cortex"
+    alias = "0x" + "11" * 20
+
+    def value(self, number: int, replies: str) -> bytes:
+        data = self.x[number % self.variants].tobytes().hex()
+        return msgspec.json.encode({"type": 2, "model": self.alias, "input": f"0x{data}"})
+
+    def check(self, number: int, record: Record) -> None:
+        data = bytes.fromhex(msgspec.json.decode(record.value)["data"][2:])
+        require_close(np.frombuffer(data, "<f4"), self.y[number % self.variants])

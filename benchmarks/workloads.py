@@ -42,6 +42,8 @@ class Workload:
     models: int = 1
     """How many models the requests are spread over."""
     malformed_every: int = 0
+    path = "/v1/infer"
+    """Where it is posted, in the cases over HTTP."""
 
     @property
     def model(self) -> Model:

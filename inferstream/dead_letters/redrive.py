@@ -5,13 +5,11 @@
 - A request that has been re-driven and failed again is left alone unless it is asked for, so nothing can loop.
 """
 
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from typing import Any, NamedTuple, TypeVar
 
-from confluent_kafka import KafkaError, KafkaException
 from confluent_kafka.admin import NewTopic
 
 from inferstream.dead_letters.letter import Letter
@@ -25,7 +23,7 @@ from inferstream.schemas.job import Headers
 from inferstream.schemas.units import KiB, MiB
 from inferstream.streams.delivery import FENCED, ExactlyOnce, Rewind
 from inferstream.streams.routes import routes_of
-from inferstream.streams.topics import Topics
+from inferstream.streams.topics import Topics, record_size
 
 T = TypeVar("T")
 
@@ -33,7 +31,6 @@ _DONE_BEFORE = "were re-driven before"
 _FAILED_AGAIN = "failed again after a re-drive; add --again to send them once more"
 
 _CHUNK_BYTES = 4 * MiB
-_FRAMING = 100
 
 
 class _Parcel(NamedTuple):
@@ -43,8 +40,7 @@ class _Parcel(NamedTuple):
 
     @property
     def size(self) -> int:
-        sizes = (len(name.encode()) + len(value or b"") + 10 for name, value in self.headers)
-        return _FRAMING + len(self.request) + len(self.request.key() or b"") + sum(sizes)
+        return record_size(self.request.value(), self.request.key(), self.headers)
 
 
 class Redrive:
@@ -129,16 +125,10 @@ class Redrive:
     def _create_marks(self, topic: str) -> None:
         if self._log.partitions(topic):
             return
-        admin = self._log.admin
         try:
-            admin.result(admin.client.create_topics([NewTopic(topic, 1, config={"cleanup.policy": "compact"})])[topic])
-        except KafkaException as exception:
-            if (error := exception.args[0]).code() != KafkaError.TOPIC_ALREADY_EXISTS:
-                raise SetupError(
-                    f"cannot create {topic}, which records re-drives: {error.str()}; create it as a compacted topic"
-                ) from exception
-        while not self._log.partitions(topic):  # Brokers hear of it a moment later.
-            time.sleep(0.05)
+            self._topics.create([NewTopic(topic, 1, config={"cleanup.policy": "compact"})])
+        except SetupError as error:
+            raise SetupError(f"{error}; it records re-drives, so create it as a compacted topic") from error
 
 
 def _size_of(letter: Letter) -> int:

@@ -81,7 +81,7 @@ def _check_registry(config: RegistryConfig) -> Finding:
     try:
         from inferstream.streams.registry import RegistryDeserializer
 
-        RegistryDeserializer(config, "avro")._client.get_schema_types()
+        RegistryDeserializer(config, "avro").client.get_schema_types()
     except ImportError as error:
         return fault("schema registry", f"{error.name} is missing; install inferstream[registry]")
     except Exception as error:  # Its HTTP library has many kinds.

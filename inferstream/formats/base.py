@@ -4,10 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from inferstream.formats.headers import OWN_HEADERS, UNREADABLE_HEADER, headers_size, origin_of, read_headers
 from inferstream.schemas.config import Config, Limits
-from inferstream.schemas.job import JOB_OVERHEAD, Headers, Job, Record
-from inferstream.schemas.messages import ABSENT, Failure, Rejected, Request, Source
+from inferstream.schemas.job import Headers, Job, Record
+from inferstream.schemas.messages import Rejected, Source
 from inferstream.schemas.names import unknown
 from inferstream.schemas.signature import Signature
 
@@ -76,23 +75,6 @@ class Format(ABC):
 
 def source_of(record: Record) -> Source:
     return Source(record.topic(), record.partition(), record.offset())
-
-
-def blank_job(record: Record) -> Job:
-    """A job that has the record's key, headers and size, and an id, but no request yet.
-
-    Its id is where the record is in the log or, for a dead letter that was sent back, where it first was.
-    """
-    key = record.key()
-    size = JOB_OVERHEAD + len(record.value() or b"") + len(key or b"")
-    job = Job(Request(ABSENT, id=str(source_of(record))), True, size, "", record, key)
-    headers = read_headers(record)
-    if UNREADABLE_HEADER in headers:
-        job.outcome = Failure("malformed_request", "a header's name is not UTF-8")
-    job.size += headers_size(headers)
-    job.headers = [header for header in headers if not header[0].startswith(OWN_HEADERS)]
-    job.request.id = origin_of(headers) or job.request.id
-    return job
 
 
 def value_of(record: Record, limits: Limits) -> bytes:

@@ -1,11 +1,28 @@
-"""The first steps of a format that reads a batch in passes."""
+"""Where a format starts: jobs that know their records, but not yet their requests."""
 
 from collections.abc import Callable
 
-from inferstream.formats.base import blank_job
-from inferstream.formats.headers import OWN_HEADERS
+from inferstream.formats.base import source_of
+from inferstream.formats.headers import OWN_HEADERS, UNREADABLE_HEADER, headers_size, origin_of, read_headers
 from inferstream.schemas.job import HEADER_OVERHEAD, JOB_OVERHEAD, Headers, Job, Record
-from inferstream.schemas.messages import ABSENT, Rejected, Request
+from inferstream.schemas.messages import ABSENT, Failure, Rejected, Request
+
+
+def blank_job(record: Record) -> Job:
+    """A job that has the record's key, headers and size, and an id, but no request yet.
+
+    Its id is where the record is in the log or, for a dead letter that was sent back, where it first was.
+    """
+    key = record.key()
+    size = JOB_OVERHEAD + len(record.value() or b"") + len(key or b"")
+    job = Job(Request(ABSENT, id=str(source_of(record))), True, size, "", record, key)
+    headers = read_headers(record)
+    if UNREADABLE_HEADER in headers:
+        job.outcome = Failure("malformed_request", "a header's name is not UTF-8")
+    job.size += headers_size(headers)
+    job.headers = [header for header in headers if not header[0].startswith(OWN_HEADERS)]
+    job.request.id = origin_of(headers) or job.request.id
+    return job
 
 
 def blank_jobs(records: list[Record], headers: list[Headers | None], model: str = "") -> list[Job]:

@@ -13,7 +13,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec.structs import replace
 
-from inferstream.formats.base import Format, Reply, blank_job, source_of
+from inferstream.formats.base import Format, Reply, source_of
+from inferstream.formats.blanks import blank_job
 from inferstream.formats.headers import ERROR_HEADER, headers_of_each, origin_of, read_headers
 from inferstream.schemas.columns import attempt
 from inferstream.schemas.config import TOPIC_NAME, Config

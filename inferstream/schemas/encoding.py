@@ -1,7 +1,7 @@
-"""JSON and MessagePack. Each pair here is indexed by `is_json`."""
+"""JSON, MessagePack and a little protobuf. Each pair here is indexed by `is_json`."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
@@ -31,3 +31,13 @@ ENCODE = (
     msgspec.json.Encoder(enc_hook=partial(_from_numpy, is_json=True)).encode,
 )
 """These write a NumPy array as a tensor, and in JSON a non-finite number as null."""
+
+
+@lru_cache(1024)
+def protobuf_head(field: int, length: int) -> bytes:
+    """What precedes the bytes of a field: its number, and their length in groups of 7 bits.
+
+    Protobuf takes fields in any order, so one can follow a serialized message, and be copied only once.
+    """
+    *groups, last = [length >> shift & 0x7F for shift in range(0, length.bit_length() or 1, 7)]
+    return bytes([field << 3 | 2, *(group | 0x80 for group in groups), last])

@@ -18,14 +18,13 @@ from inferstream.schemas.names import quote
 from inferstream.schemas.units import KiB
 from inferstream.streams.delivery import AtLeastOnce, Offsets, Rewind
 from inferstream.streams.output import Output
-from inferstream.streams.topics import Topics
+from inferstream.streams.topics import FRAMING, Topics, record_size
 from inferstream.telemetry import watchdog
 
 log = logging.getLogger(__name__)
 
-_FRAMING = 100
-"""More than the bytes that Kafka puts around a batch of one record."""
 _AT_ONCE, _LARGE_OUTCOME = 128, 64 * KiB
+"""So many small results are encoded before any is produced; see `schemas.columns`."""
 _UNENCODABLE = (TypeError, ValueError, OverflowError, RecursionError)
 _TOPIC_ERRORS = (KafkaError._UNKNOWN_TOPIC, KafkaError._UNKNOWN_PARTITION, KafkaError.TOPIC_AUTHORIZATION_FAILED)
 
@@ -157,8 +156,7 @@ class Outbox(Output):
             reason = f"has no partition {partition}"
         if reason:
             return Failure("reply_topic_refused", f"the topic {quote(topic)} {reason}")
-        size = _FRAMING + len(value or b"") + len(key or b"")
-        size += sum(10 + len(name.encode()) + len(content or b"") for name, content in headers or ())
+        size = record_size(value, key, headers)
         limits = {f"the topic {quote(topic)}": facts.limit, "`limits.memory`": self._delivery.largest_record}
         for what, limit in limits.items():
             if size > limit:
@@ -190,7 +188,7 @@ class Outbox(Output):
                 is_refreshed = True
 
     def _fit_batches(self, topic: str) -> None:
-        if 0 < (limit := self._topics[topic].limit) < self._delivery.batch_bytes + _FRAMING:
+        if 0 < (limit := self._topics[topic].limit) < self._delivery.batch_bytes + FRAMING:
             self._delivery.limit_batches(limit // 2)
 
     def _on_bounce_among(self, jobs: list[Job], replies: list[Any], error: KafkaError | None, message: Message) -> None:

@@ -45,7 +45,7 @@ class RegistryDeserializer:
         if config.username:
             options["basic.auth.user.info"] = f"{config.username}:{config.password or ''}"
         try:
-            self._client = SchemaRegistryClient(options)
+            self.client = SchemaRegistryClient(options)
         except (ValueError, TypeError, OSError) as error:
             raise SetupError(f"schema_registry: {error}") from None
         self._kind, self._thread = kind.upper(), ThreadPoolExecutor(1, "registry")
@@ -114,7 +114,7 @@ class RegistryDeserializer:
 
     def _fetch(self, wanted: SchemaId) -> Any:
         """Also fetches all that the schema refers to. The client keeps them, so parsing makes no call."""
-        client, form = self._client, "serialized" if self._kind == "PROTOBUF" else None
+        client, form = self.client, "serialized" if self._kind == "PROTOBUF" else None
         if wanted.id is None:
             schemas: list[Any] = [client.get_schema_by_guid(str(wanted.guid), form)]
         else:
@@ -129,14 +129,14 @@ class RegistryDeserializer:
     # The deserializers have no public way to give a schema with its references resolved.
 
     def _avro_reader(self, schema: Any) -> Reader:
-        parser: Any = AvroDeserializer(self._client)
+        parser: Any = AvroDeserializer(self.client)
         parsed = parser._get_parsed_schema(schema)
         if (parsed["type"] if isinstance(parsed, dict) else parsed) == "bytes":  # Confluent writes these bare.
             return bytes
         return lambda data: schemaless_reader(io.BytesIO(data), parsed)
 
     def _protobuf_reader(self, schema: Any, wanted: SchemaId) -> Reader:
-        parser: Any = ProtobufDeserializer(Empty, None, self._client)
+        parser: Any = ProtobufDeserializer(Empty, None, self.client)
         file, pool = parser._get_parsed_schema(schema)
         descriptor = parser._get_message_desc(pool, pool.FindFileByName(file.name), wanted.message_indexes)
         parse, convert = GetMessageClass(descriptor).FromString, _converter(descriptor, self._names)

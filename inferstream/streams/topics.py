@@ -14,12 +14,15 @@ from confluent_kafka.admin import AclOperation, ConfigResource, NewTopic, Resour
 
 from inferstream.errors import SetupError
 from inferstream.schemas.config import TopicsConfig
+from inferstream.schemas.job import Headers
 from inferstream.schemas.units import KAFKA_MESSAGE_LIMIT
 from inferstream.streams.admin import Admin
 from inferstream.telemetry import watchdog
 
 log = logging.getLogger(__name__)
 
+FRAMING = 100
+"""More than the bytes that Kafka puts around a batch of one record."""
 _REQUEST_SECONDS = 3
 _MISSING = "does not exist"
 _REFUSALS = {
@@ -27,6 +30,12 @@ _REFUSALS = {
     KafkaError.TOPIC_EXCEPTION: "is not a valid name",
     KafkaError.TOPIC_AUTHORIZATION_FAILED: "may not be written",
 }
+
+
+def record_size(value: bytes | None, key: bytes | None, headers: Headers | None) -> int:
+    """What a topic's limit must allow."""
+    size = FRAMING + len(value or b"") + len(key or b"")
+    return size + sum(10 + len(name.encode()) + len(content or b"") for name, content in headers or ())
 
 
 class TopicFacts(NamedTuple):
@@ -78,10 +87,11 @@ class Topics:
             raise SetupError(
                 f"these topics do not exist: {', '.join(missing)}; create them, or set `create = true` under [topics]"
             )
-        self._create([topic for topic in missing if topic in read], config, {})
+        self.create([NewTopic(topic, config.partitions) for topic in missing if topic in read])
         # A dead letter is its request and a little more.
         room = {"max.message.bytes": str(max([KAFKA_MESSAGE_LIMIT, *(self[topic].limit for topic in read)]) + 16_384)}
-        self._create([topic for topic in missing if topic not in read], config, {config.dead_letters: room})
+        options = {config.dead_letters: room}
+        self.create([NewTopic(t, config.partitions, config=options.get(t, {})) for t in missing if t not in read])
         for topic in read:
             if self[topic].needs_key:
                 log.warning("%s is compacted: a record that is replaced before it is read gets no reply", topic)
@@ -89,10 +99,10 @@ class Topics:
             if refusal := self[topic].refusal:
                 raise SetupError(f"the topic {topic} {refusal}; grant this worker Write and DescribeConfigs on it")
 
-    def _create(self, topics: list[str], config: TopicsConfig, options: dict[str, dict[str, str]]) -> None:
-        if not topics:
+    def create(self, new: list[NewTopic]) -> None:
+        """Raises `SetupError` for one that neither exists nor can be created."""
+        if not (topics := [each.topic for each in new]):
             return
-        new = [NewTopic(topic, config.partitions, config=options.get(topic, {})) for topic in topics]
         for topic, created in self._admin.client.create_topics(new).items():
             try:
                 self._admin.result(created)

@@ -5,13 +5,14 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from tritonclient.grpc import model_config_pb2
+from tritonclient.grpc import model_config_pb2, service_pb2
 
+from inferstream.schemas.encoding import protobuf_head
 from inferstream.schemas.signature import Bounds, Signature, TensorSpec
 from inferstream.schemas.tensor import DTYPES, Array, join_elements, split_elements
 from inferstream.triton.errors import BadOutput
 
-_RAW_INPUT_CONTENTS = bytes([7 << 3 | 2])  # field 7 of ModelInferRequest, length-delimited
+_RAW_INPUT_CONTENTS = service_pb2.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
 
 
 def read_signature(config: Any) -> Signature:
@@ -41,7 +42,7 @@ def serialize(request: Any, contents: list[Array]) -> bytes:
             data: Any = join_elements(array.flat)
         else:
             data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        parts += [_RAW_INPUT_CONTENTS, _varint(len(data)), data]
+        parts += [protobuf_head(_RAW_INPUT_CONTENTS, len(data)), data]
     return b"".join(parts)
 
 
@@ -61,8 +62,3 @@ def read_outputs(response: Any, shared: dict[str, Array]) -> dict[str, Array]:
         except (KeyError, ValueError):
             raise BadOutput(f"output {tensor.name!r} does not hold {tensor.datatype} of shape {list(shape)}") from None
     return outputs
-
-
-def _varint(number: int) -> bytes:
-    groups = [number >> shift & 0x7F for shift in range(0, number.bit_length() or 1, 7)]
-    return bytes([*(group | 0x80 for group in groups[:-1]), groups[-1]])

@@ -18,6 +18,7 @@ from inferstream.formats.blanks import blank_jobs, for_each
 from inferstream.formats.headers import ERROR_HEADER, headers_of_each
 from inferstream.formats.peers.open_inference import MAX_TENSORS, fill, outputs_of, read_json, write_json
 from inferstream.schemas.config import Config
+from inferstream.schemas.encoding import protobuf_head
 from inferstream.schemas.job import Headers, Job, Record
 from inferstream.schemas.messages import Rejected, Request
 from inferstream.schemas.names import quote, unknown
@@ -113,26 +114,19 @@ class SeldonFormat(Format):
                 items = data if tensor.datatype == "BYTES" else np.frombuffer(data, DTYPES[tensor.datatype]).tolist()
                 getattr(output.contents, _CONTENTS[tensor.datatype]).extend(items)
             return bytes(response.SerializeToString())
-        forms, own = [], [_field_head(_ID, len(encoded := id.encode())), encoded]
+        forms, own = [], [protobuf_head(_ID, len(encoded := id.encode())), encoded]
         for name, tensor in outputs.items():
             forms.append((name, tensor.datatype, tensor.shape))
             data = join_elements(tensor.data) if tensor.datatype == "BYTES" else tensor.data
-            own += _field_head(_RAW_CONTENTS, len(data)), data
+            own += protobuf_head(_RAW_CONTENTS, len(data)), data
         return b"".join([_common_part(job.model, job.version, *forms), *own])
 
 
 @lru_cache(1024)
 def _common_part(model: str, version: str, *forms: tuple[str, str, Shape]) -> bytes:
-    """What replies with raw contents share. Protobuf takes fields in any order, so each one's own can follow."""
+    """What replies with raw contents share."""
     outputs = [{"name": name, "datatype": datatype, "shape": shape} for name, datatype, shape in forms]
     return bytes(ModelInferResponse(model_name=model, model_version=version, outputs=outputs).SerializeToString())
-
-
-@lru_cache(1024)
-def _field_head(number: int, length: int) -> bytes:
-    """What precedes the bytes of a field: its number, and their length in groups of 7 bits."""
-    *groups, last = [length >> shift & 0x7F for shift in range(0, length.bit_length() or 1, 7)]
-    return bytes([number << 3 | 2, *(group | 0x80 for group in groups), last])
 
 
 def _read_protobuf(job: Job, message: Any) -> bool:
