@@ -153,6 +153,7 @@ SWEEP = {
     "100-models": against_plain("100 models mixed on one topic", replace(MSGPACK, count=300_000, models=100)),
     "malformed": against_plain("1% malformed requests", replace(MSGPACK, malformed_every=100), rate=0.7),
     "reply-topics": against_plain("50 reply topics", replace(MSGPACK, count=300_000, reply_topics=50)),
+    "routed": against_plain("Replies to a partition named in a header", replace(MSGPACK, routed=True)),
     "1-partition": against_loop("1 partition", replace(MSGPACK, partitions=1), 1),
     "256-partitions": against_loop("256 partitions", replace(MSGPACK, partitions=256), 1),
     "100-bytes": against_loop("Requests of 100 bytes", replace(MSGPACK, width=8), 1),

@@ -42,6 +42,8 @@ class Workload:
     models: int = 1
     """How many models the requests are spread over."""
     malformed_every: int = 0
+    routed: bool = False
+    """Whether a header names the reply's partition, as with our own clients and Spring's."""
     path = "/v1/infer"
     """Where it is posted, in the cases over HTTP."""
 
@@ -100,7 +102,8 @@ class Workload:
         return self._codec.encode(request)
 
     def record(self, number: int, replies: str = "") -> Record:
-        return Record(self.value(number, replies), self.key(number), [("caller", b"c%d" % number)])
+        routing = [("kafka_replyPartition", (number % 4).to_bytes(4))] if self.routed else []
+        return Record(self.value(number, replies), self.key(number), [("caller", b"c%d" % number), *routing])
 
     def check(self, number: int, record: Record) -> None:
         reply = self._decoder.decode(record.value)

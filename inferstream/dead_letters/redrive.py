@@ -16,8 +16,9 @@ from inferstream.dead_letters.letter import Letter
 from inferstream.dead_letters.search import Search
 from inferstream.errors import SetupError
 from inferstream.formats.base import source_of
+from inferstream.formats.blanks import sizes_of
 from inferstream.formats.dead_letter import FORMAT_HEADER, marks_topic
-from inferstream.formats.headers import ORIGIN_HEADER, OWN_HEADERS, headers_size, read_headers
+from inferstream.formats.headers import ORIGIN_HEADER, OWN_HEADERS, read_headers
 from inferstream.kafka_log import Cursor
 from inferstream.schemas.job import Headers
 from inferstream.schemas.units import KiB, MiB
@@ -132,7 +133,7 @@ class Redrive:
 
 
 def _size_of(letter: Letter) -> int:
-    return len(letter.record) + len(letter.record.key() or b"") + headers_size(read_headers(letter.record))
+    return sizes_of([letter.record.value() or b""], [letter.record.key()], [read_headers(letter.record)])[0]
 
 
 def _chunks(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:

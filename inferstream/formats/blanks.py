@@ -1,47 +1,40 @@
 """Where a format starts: jobs that know their records, but not yet their requests."""
 
 from collections.abc import Callable
+from itertools import repeat
 
-from inferstream.formats.base import source_of
-from inferstream.formats.headers import OWN_HEADERS, UNREADABLE_HEADER, headers_size, origin_of, read_headers
+from inferstream.formats.headers import OWN_HEADERS, UNREADABLE_HEADER, marked, names_in, origin_of
 from inferstream.schemas.job import HEADER_OVERHEAD, JOB_OVERHEAD, Headers, Job, Record
 from inferstream.schemas.messages import ABSENT, Failure, Rejected, Request
 
 
-def blank_job(record: Record) -> Job:
-    """A job that has the record's key, headers and size, and an id, but no request yet.
+def blank_jobs(records: list[Record], headers: list[Headers | None], model: str = "") -> list[Job]:
+    """Each has its record's key and size, and the very list of its headers unless one was ours.
 
     Its id is where the record is in the log or, for a dead letter that was sent back, where it first was.
     """
-    key = record.key()
-    size = JOB_OVERHEAD + len(record.value() or b"") + len(key or b"")
-    job = Job(Request(ABSENT, id=str(source_of(record))), True, size, "", record, key)
-    headers = read_headers(record)
-    if UNREADABLE_HEADER in headers:
-        job.outcome = Failure("malformed_request", "a header's name is not UTF-8")
-    job.size += headers_size(headers)
-    job.headers = [header for header in headers if not header[0].startswith(OWN_HEADERS)]
-    job.request.id = origin_of(headers) or job.request.id
-    return job
-
-
-def blank_jobs(records: list[Record], headers: list[Headers | None], model: str = "") -> list[Job]:
-    """`blank_job` for each record, at a third of the cost. A job has the very list of headers unless one was ours."""
-    jobs = []
-    for record, own in zip(records, headers, strict=True):
-        key = record.key()
-        size = JOB_OVERHEAD + len(record.value() or b"") + len(key or b"")
-        for name, content in own or ():
-            size += HEADER_OVERHEAD + len(name) + len(content or b"")
-            if name.startswith(OWN_HEADERS):
-                job = blank_job(record)
-                job.model, job.request.model = model, model or None
-                break
-        else:
-            request = Request(ABSENT, model or None, f"{record.topic()}:{record.partition()}:{record.offset()}")
-            job = Job(request, True, size, model, record, key, own)
-        jobs.append(job)
+    keys = [record.key() for record in records]
+    sizes = sizes_of([record.value() or b"" for record in records], keys, headers)
+    requests = [Request(ABSENT, model or None, f"{r.topic()}:{r.partition()}:{r.offset()}") for r in records]
+    jobs = list(map(Job, requests, repeat(True), sizes, repeat(model), records, keys, headers))
+    for index in marked(headers, names_in(headers)):
+        job, own = jobs[index], headers[index] or []
+        if UNREADABLE_HEADER in own:
+            job.outcome = Failure("malformed_request", "a header's name is not UTF-8")
+        job.headers = [header for header in own if not header[0].startswith(OWN_HEADERS)]
+        job.request.id = origin_of(own) or job.request.id
     return jobs
+
+
+def sizes_of(values: list[bytes], keys: list[bytes | None], headers: list[Headers | None]) -> list[int]:
+    """The memory that the job of each record takes."""
+    sizes = []
+    for value, key, own in zip(values, keys, headers, strict=True):
+        size = len(value) + len(key or b"")
+        for name, content in own or ():
+            size += len(name) + len(content or b"") + HEADER_OVERHEAD
+        sizes.append(size + JOB_OVERHEAD)
+    return sizes
 
 
 def for_each(jobs: list[Job], step: Callable[[Job], None]) -> None:

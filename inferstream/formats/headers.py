@@ -3,7 +3,7 @@
 import gc
 from typing import Any
 
-from inferstream.schemas.job import HEADER_OVERHEAD, Headers
+from inferstream.schemas.job import Headers
 
 OWN_HEADERS = "inferstream-"
 ERROR_HEADER = "inferstream-error"
@@ -42,5 +42,11 @@ def origin_of(headers: Headers) -> str | None:
     return origin[:300].decode(errors="replace") if origin else None
 
 
-def headers_size(headers: Headers) -> int:
-    return sum([HEADER_OVERHEAD + len(name) + len(value or b"") for name, value in headers])
+def names_in(headers: list[Headers | None]) -> set[str]:
+    return {name for own in headers if own for name, _ in own}
+
+
+def marked(headers: list[Headers | None], names: set[str]) -> list[int]:
+    """The indexes of the records that have a header of ours. `names` are those of all their headers."""
+    ours = {name for name in names if name.startswith(OWN_HEADERS)}
+    return [index for index, own in enumerate(headers) if not ours.isdisjoint(dict(own or ()))] if ours else []

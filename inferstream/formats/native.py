@@ -1,7 +1,6 @@
 """Our own format: one MessagePack map or JSON object a record, answered in the same encoding."""
 
 import re
-import sys
 from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,12 +13,12 @@ import msgspec
 from msgspec.structs import replace
 
 from inferstream.formats.base import Format, Reply, source_of
-from inferstream.formats.blanks import blank_job
-from inferstream.formats.headers import ERROR_HEADER, headers_of_each, origin_of, read_headers
+from inferstream.formats.blanks import blank_jobs, for_each, sizes_of
+from inferstream.formats.headers import ERROR_HEADER, headers_of_each, marked, names_in, origin_of, read_headers
 from inferstream.schemas.columns import attempt
 from inferstream.schemas.config import TOPIC_NAME, Config
 from inferstream.schemas.encoding import DECODE, ENCODE, UNREADABLE, decoders
-from inferstream.schemas.job import HEADER_OVERHEAD, JOB_OVERHEAD, Headers, Job, Record
+from inferstream.schemas.job import Job, Record
 from inferstream.schemas.messages import ABSENT, ErrorEvent, Rejected, Request, Result
 from inferstream.schemas.names import explain, quote
 from inferstream.schemas.units import MiB
@@ -27,7 +26,7 @@ from inferstream.schemas.units import MiB
 MAX_META_BYTES = MiB
 MAX_META_DEPTH = 100
 
-_REPLY_TOPIC, _REPLY_PARTITION = "kafka_replyTopic", "kafka_replyPartition"  # Spring Kafka's
+_ROUTING = _REPLY_TOPIC, _REPLY_PARTITION = "kafka_replyTopic", "kafka_replyPartition"  # Spring Kafka's
 _READ_REQUEST = decoders(Request)
 _UNUSUAL = Request(ABSENT)
 _READ_FIELDS = decoders(dict[str, msgspec.Raw])
@@ -50,8 +49,6 @@ class NativeFormat(Format):
         self.topics = {config.topics.replies, self.dead_letters}
         self._default_model, self._replies = default_model, config.topics.replies
         self._allows = lru_cache(4096)(self._is_allowed)
-        self._plain_headers: set[str] = set()
-        """Names that have been seen to mean nothing to us."""
         literal: Any = Literal
         model = ("model", literal[tuple(config.models) or None], default_model)
         self._read_usual = decoders(msgspec.defstruct("Usual", [model], bases=(Request,)))
@@ -62,16 +59,20 @@ class NativeFormat(Format):
         headers = headers_of_each(records)
         are_json = [_MEANS_JSON[value[0]] for value in values]
         requests = attempt(call, [self._read_usual[is_json] for is_json in are_json], values, otherwise=_UNUSUAL)
-        sizes = self._sizes(values, keys, headers)
         models: list[Any] = [request.model for request in requests]
-        jobs = list(map(Job, requests, are_json, sizes, models, records, keys, headers))
-        largest, allows = self.config.limits.record, self._allows
+        jobs = list(map(Job, requests, are_json, sizes_of(values, keys, headers), models, records, keys, headers))
+        names = names_in(headers)
+        for index in marked(headers, names):
+            jobs[index].model = ""
+        largest, is_routed = self.config.limits.record, not names.isdisjoint(_ROUTING)
         for index, job in enumerate(jobs):
             request = job.request
             try:
-                if request.meta is not ABSENT:
-                    _check_meta(request.meta, job.is_json)
-                if job.model and job.size <= largest and (request.reply_to is None or allows(request.reply_to)):
+                if job.model and job.size <= largest:
+                    if request.meta is not ABSENT:
+                        _check_meta(request.meta, job.is_json)
+                    if is_routed or not (request.reply_to is None or self._allows(request.reply_to)):
+                        self._route(job)
                     if request.id is None:
                         request.id = str(source_of(job.record))
                     continue
@@ -129,24 +130,11 @@ class NativeFormat(Format):
         event.id = str(source)
         yield topic, encode(event), None, job.partition, [marker]
 
-    def _sizes(self, values: list[bytes], keys: list[bytes | None], headers: list[Headers | None]) -> list[int]:
-        """A header that may mean something makes its record too large to be usual."""
-        sizes, plain = [], self._plain_headers
-        for value, key, own in zip(values, keys, headers, strict=True):
-            size = len(value) + len(key or b"")
-            for name, content in own or ():
-                size += HEADER_OVERHEAD + len(content or b"") if name in plain else sys.maxsize
-            sizes.append(size + JOB_OVERHEAD)
-        return sizes
-
     def _read_any(self, record: Record) -> Job:
-        job = blank_job(record)
-        for step in (self._read_value, self._route):
-            try:
-                step(job)
-            except Rejected as rejection:
-                job.outcome = job.outcome or rejection.failure
-        return job
+        jobs = blank_jobs([record], headers_of_each([record]))
+        for_each(jobs, self._read_value)
+        for_each(jobs, self._route)
+        return jobs[0]
 
     def _read_value(self, job: Job) -> None:
         self.parse(job, job.record.value())
@@ -156,10 +144,8 @@ class NativeFormat(Format):
     def _route(self, job: Job) -> None:
         """Decides where the reply goes, even for a request that has failed."""
         request, headers = job.request, job.headers or []
-        routing = {name: value for name, value in headers if name in (_REPLY_TOPIC, _REPLY_PARTITION) and value}
-        job.headers = [header for header in headers if header[0] not in (_REPLY_TOPIC, _REPLY_PARTITION)]
-        if len(self._plain_headers) < 1000:
-            self._plain_headers.update(name for name, _ in job.headers if len(name) < 100)
+        routing = {name: value for name, value in headers if name in _ROUTING and value}
+        job.headers = [header for header in headers if header[0] not in _ROUTING]
         if request.reply_to is None and _REPLY_TOPIC in routing:
             request.reply_to = routing[_REPLY_TOPIC].decode(errors="replace")
         if request.reply_to is not None and not self._allows(request.reply_to):

@@ -15,7 +15,7 @@ from inferstream.errors import SetupError
 from inferstream.formats.base import Reply, value_of
 from inferstream.formats.blanks import blank_jobs
 from inferstream.formats.dead_letter import FORMAT_HEADER
-from inferstream.formats.headers import headers_of_each, origin_of
+from inferstream.formats.headers import headers_of_each, names_in, origin_of
 from inferstream.formats.native import NativeFormat
 from inferstream.formats.sources.event_fields import Fields, misfit, tensor_for_json
 from inferstream.formats.sources.json_numbers import number_reader
@@ -112,7 +112,7 @@ class SourceFormat(NativeFormat):
                 request, job.is_json = job.request, self._is_json
                 request.version, request.params = source.version, self._params
                 request.deadline_ms = self._deadline(job.record)
-        if self._transform or source.is_bare or _SCHEMA_ID_HEADER in {name for own in headers for name, _ in own or ()}:
+        if self._transform or source.is_bare or _SCHEMA_ID_HEADER in names_in(headers):
             return [job for job, own in zip(jobs, headers, strict=True) if self._read_event(job, own or [], now)]
         largest = self.config.limits.record
         values = [
