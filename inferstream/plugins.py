@@ -17,6 +17,12 @@ def load(key: str, name: str) -> Any:
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # An installed command, unlike `python -m`, does not look there.
     try:
-        return runpy.run_path(module)[attribute] if module.endswith(".py") else resolve_name(name)
+        if not module.endswith(".py"):
+            return resolve_name(name)
+        defined = runpy.run_path(module)
     except Exception as error:
         raise SetupError(f"{key}: cannot load {name}: {type(error).__name__}: {error}") from error
+    if attribute not in defined:
+        names = ", ".join(name for name, value in defined.items() if callable(value))
+        raise SetupError(f"{key}: {module} has no {attribute!r}; it has {names or 'no class or function'}")
+    return defined[attribute]

@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 
 from inferstream.codecs import Codec, Sample
+from inferstream.errors import SetupError
 
 
 class Anomaly(Codec):
@@ -14,6 +15,12 @@ class Anomaly(Codec):
 
     class Params(msgspec.Struct, forbid_unknown_fields=True):
         threshold: Annotated[float, msgspec.Meta(gt=0)] = 0.5
+
+    @classmethod
+    def check(cls, config):
+        super().check(config)
+        if "full_scale" not in config.options:
+            raise SetupError("options: `full_scale` is missing")
 
     def encode(self, input, params, load):
         x = np.float32(input.readings) / self.config.options["full_scale"]

@@ -4,6 +4,7 @@
 # Runs the last day's requests on the live version and on VERSION, which Triton must have loaded beside it
 # (`version_policy { all {} }` in config.pbtxt). Live offsets and replies are not touched.
 set -eu
+: "${1:?usage: check.sh VERSION [REPORT.html]}"
 
 inferstream replay --config "$(dirname "$0")/inferstream.toml" \
     --compare fraud "fraud:$1" --since 1d \

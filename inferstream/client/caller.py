@@ -1,8 +1,10 @@
 """All that the blocking and the asyncio client share: everything but the waiting."""
 
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -105,8 +107,11 @@ class Caller:
         task: str | None = None,
         _streams: bool = False,
         _publishes_for: str | None = None,
+        **strangers: Any,
     ) -> Call:
         """Sends a request. If a reply is awaited, any failure but a `SetupError` goes to `deliver`."""
+        if strangers:
+            raise TypeError(f"unexpected argument {strangers.popitem()[0]!r}; a task's options go in `params={{...}}`")
         if type(input) is Item:
             id = id if input.id is None else input.id
             meta = meta if input.meta is None else input.meta
@@ -118,6 +123,8 @@ class Caller:
             raise WouldBlock
         if timeout is _USUAL:
             timeout = self.timeout if awaits_reply else None
+        if isinstance(timeout, str | timedelta):
+            raise TypeError(f"`timeout` is a number of seconds, not {timeout!r}")
         task = task or self._tasks.get(model) or ("text_generation" if _streams else None)
         call = Call(deliver, model, task, id, meta, timeout, _streams, transport.new_token(), time.monotonic())
         if _streams and not self._http:
@@ -247,6 +254,8 @@ def _configure(config: Config | str | Path | None, settings: Settings) -> Config
         if not _CONFIG_FILE.exists():
             raise SetupError(f"there is no {_CONFIG_FILE} here; pass its path, `bootstrap_servers=` or `url=`")
         config = _CONFIG_FILE
+    if isinstance(config, str) and re.search(r"^https?://|:\d+$", config):
+        raise SetupError("the first argument is a configuration; pass an address as `bootstrap_servers=` or `url=`")
     config = load_config(config) if isinstance(config, str | Path) else config or Config()
     kafka, topics, store = config.kafka, config.topics, config.store
     if servers := settings.get("bootstrap_servers"):

@@ -91,9 +91,9 @@ def _find(config: ModelConfig) -> type[Codec]:
 @cache
 def _import_own(name: str) -> type[Codec]:
     installed = entry_points(group="inferstream.codecs")
-    if ":" not in name and name not in installed.names:
+    if not (":" in name or name.endswith(".py") or name in installed.names):
         raise SetupError(f"codec: expected module:Class, or an entry point: {unknown('codec', name, installed.names)}")
-    codec = plugins.load("codec", name if ":" in name else installed[name].value)
+    codec = plugins.load("codec", installed[name].value if name in installed.names else name)
     if not (isinstance(codec, type) and issubclass(codec, Codec)) or isabstract(codec):
         raise SetupError(f"codec: {name} must be a subclass of inferstream.codecs.Codec with `encode` and `decode`")
     return codec

@@ -134,6 +134,8 @@ class Triton(Server):
 
     def _why_not(self, name: str, reason: str | None) -> str:
         files = {file.name for file in (self.repository / name).glob("[0-9]*/*")}
+        if not files and name.isdigit():
+            return "this looks like a version; the repository is the folder above the model's"
         if not files:
             return "it has no version, such as a folder 1 that holds the model"
         if files & {"model.plan", "model.onnx"} and "model.py" not in files:

@@ -32,5 +32,7 @@ def explain(error: Exception, kind: str, schema: object) -> str:
         return "nested too deeply"
     match = re.fullmatch(r"Object contains unknown field `([^`]*)`", str(error))
     if match and hasattr(schema, "__struct_encode_fields__"):
+        if not match[1]:  # What the clients make of a bare array, unless they know the model's task.
+            return f"a bare tensor was given, where this model takes {', '.join(schema.__struct_encode_fields__)}"
         return unknown(kind, match[1], schema.__struct_encode_fields__)
     return str(error).replace("`$.", "`")

@@ -47,9 +47,14 @@ _CALL_OVERHEAD = 8000
 _THREADS = 8
 
 
+async def _turned_off(request: web.Request) -> web.Response:
+    return web.Response(status=404, text="set `infer = true` under [web] to call models over HTTP")
+
+
 def add_routes(application: web.Application, worker: Worker) -> None:
     """Adds the routes under /v1 if `web.infer` asks for them. Raises `SetupError` if they would be open to all."""
     if not worker.config.web.infer:
+        application.router.add_route("*", "/v1/{path:.*}", _turned_off)
         return
     guard, api = Guard(worker.config.web), _Api(worker)
 

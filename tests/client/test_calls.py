@@ -324,3 +324,13 @@ print(*sys.modules)
     assert service.read(topic, 1)[0]["status"] == "ok"
     assert "kafka" in loaded
     assert not loaded & {"faust", "mode", "grpc", "tritonclient", "cv2", "PIL", "confluent_kafka", "aiohttp", "fsspec"}
+
+
+def test_slips_in_a_call_are_named():
+    with pytest.raises(SetupError, match="bootstrap_servers="):
+        Client("127.0.0.1:9092")
+    with Client(url=f"http://127.0.0.1:{free_port()}") as client:
+        with pytest.raises(TypeError, match=r"'top_k'.*params="):
+            client.infer("m", [1], top_k=2)
+        with pytest.raises(TypeError, match="number of seconds"):
+            client.infer("m", [1], timeout="5s")

@@ -9,6 +9,7 @@ import pytest
 from inferstream.codecs import Codec, Misfit, Sample
 from inferstream.errors import SetupError
 from tests.codecs.kit import codec_for, job, run
+from tests.docs import ROOT
 
 PIXELS = "x FP32 3 640 640"
 STRETCH = {"image": {"resize": "stretch"}}
@@ -123,3 +124,18 @@ def test_a_tensor_model_loads_no_image_or_text_library():
         "print({'cv2', 'PIL', 'tokenizers'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("", "file.py:name"), (":Anomoly", "has no 'Anomoly'; it has .*Anomaly"), (":Anomaly", "`full_scale` is missing")],
+)
+def test_a_slip_in_naming_a_codec_is_explained(name, cause):
+    with pytest.raises(SetupError, match=cause):
+        codec_for("x FP32 4 -> y FP32 4", codec=f"{ROOT}/examples/custom_codec/anomaly.py{name}")
+
+
+def test_a_bare_tensor_for_a_model_of_images_is_named_as_such():
+    codec = codec_for(f"{PIXELS} -> y FP32 4", task="classification", **STRETCH)
+    (outcome,) = run(codec, lambda x: x, {"": [1, 2]})
+    assert "a bare tensor was given" in outcome.message
