@@ -9,7 +9,7 @@ from typing import Any
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicCollection, TopicPartition
 
 from inferstream.errors import SetupError
-from inferstream.reach import why_kafka_fails
+from inferstream.reach import is_silence, why_kafka_fails
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.schemas.messages import Source
 from inferstream.streams.admin import EARLIEST, LATEST, Admin
@@ -26,10 +26,9 @@ def explained(kafka: KafkaConfig) -> Iterator[None]:
     try:
         yield
     except KafkaException as exception:
-        error = exception.args[0]
-        if error.code() in (KafkaError._TIMED_OUT, KafkaError._TRANSPORT):
+        if is_silence(exception):
             raise SetupError(why_kafka_fails(kafka)) from exception
-        raise SetupError(f"Kafka refused: {error.str()}") from exception
+        raise SetupError(f"Kafka refused: {exception.args[0].str()}") from exception
 
 
 class Log:
@@ -63,8 +62,7 @@ class Log:
 
     def look_up(self, keys: Iterable[PartitionKey], at: int) -> dict[PartitionKey, Any]:
         """Like `offsets`, but each answer has an `offset` and a `timestamp`."""
-        answers = self.admin.ask_offsets(keys, at, _PATIENCE_SECONDS)
-        return {key: self.admin.result(answer) for key, answer in answers.items()}
+        return self.admin.look_up(keys, at, _PATIENCE_SECONDS)
 
     def outsider(self, group: str) -> Consumer:
         """A consumer that reads and commits the offsets of `group` without joining it."""

@@ -3,6 +3,7 @@
 import re
 import socket
 import ssl
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -101,6 +102,22 @@ def _obstacle(
     return Obstacle(text if tls else f"expects TLS; set `tls = true` under [{table}], or add [{table}.tls]", True)
 
 
+def knock(admin: Any, topic: str, seconds: float) -> Future[Any]:
+    """Asks something that any broker answers, if only with a refusal; see `is_silence`.
+
+    `describe_cluster` would abort the process if the answer names no broker, as it does just after one was fenced.
+    """
+    from confluent_kafka import TopicCollection
+
+    asked: Future[Any] = admin.describe_topics(TopicCollection([topic]), request_timeout=seconds)[topic]
+    return asked
+
+
+def is_silence(exception: Any) -> bool:
+    """Whether a `KafkaException` means that no broker answered."""
+    return exception.args[0].name() in ("_TIMED_OUT", "_TIMED_OUT_QUEUE", "_TRANSPORT", "_ALL_BROKERS_DOWN")
+
+
 def _log_in(kafka: KafkaConfig, server: str) -> str | None:
     """Asks through librdkafka, since kafka-python takes a refused login for a time-out."""
     from confluent_kafka.admin import AdminClient
@@ -108,7 +125,7 @@ def _log_in(kafka: KafkaConfig, server: str) -> str | None:
     errors: list[Any] = []
     options: dict[str, Any] = {**kafka.confluent_options(), "log_level": 0, "error_cb": errors.append}
     admin = AdminClient(options)
-    asked = admin.describe_cluster(request_timeout=_PATIENCE_SECONDS)
+    asked = knock(admin, "inferstream", _PATIENCE_SECONDS)
     while not asked.done():
         admin.poll(0.05)
         if refusal := next(filter(None, (refusal_in(error.str(), kafka) for error in errors)), None):
@@ -118,7 +135,7 @@ def _log_in(kafka: KafkaConfig, server: str) -> str | None:
         f"Kafka at {server} takes connections but does not answer; {remedy} that this is a broker's port and that "
         "its `advertised.listeners` can be reached from here"
     )
-    return silence if asked.exception() else None
+    return silence if asked.exception() and is_silence(asked.exception()) else None
 
 
 def _untrusted(table: str, words: str) -> str:

@@ -8,6 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from inferstream.cli import main
+from tests.docs import ROOT
 
 
 def walk(command, path=()):
@@ -113,3 +114,11 @@ def test_other_mistakes_end_with_an_error(line):
     result = run(*line.split())
     assert result.exit_code in (1, 2)
     assert "Error: " in result.stderr
+
+
+@pytest.mark.parametrize("call", ["describe_cluster", "list_consumer_group_offsets"])
+def test_no_code_makes_an_admin_call_that_can_abort_the_process(call):
+    """librdkafka 2.16 fails an assertion: in one if an answer names no broker, in the other if it comes late."""
+    sources = list((ROOT / "inferstream").rglob("*.py"))
+    assert sources
+    assert [source.name for source in sources if f".{call}(" in source.read_text()] == []

@@ -162,7 +162,7 @@ def redrive(search: "Search", again: bool, dry_run: bool) -> None:
     (work.rehearse if dry_run else work.run)()
     if not (work.sent or work.left):
         click.echo(_NONE, err=True)
-    click.echo(f"{'Would re-drive' if dry_run else 'Re-drove'} {work.sent:,} dead letters.")
+    click.echo(f"{'Would re-drive' if dry_run else 'Re-drove'} {work.sent:,} dead letter{'s' * (work.sent != 1)}.")
     for reason, count in work.left.items():
         click.echo(printable(f"Left {count:,} that {reason}."))
     if work.has_failed:

@@ -11,7 +11,7 @@ from confluent_kafka.admin import AclOperation, AdminClient, ConfigResource, Res
 
 from inferstream.doctor.findings import Finding, counted, fault, ok, warning
 from inferstream.errors import SetupError
-from inferstream.reach import kafka_obstacle, why_kafka_fails
+from inferstream.reach import is_silence, kafka_obstacle, knock, why_kafka_fails
 from inferstream.schemas.config import Config
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.streams.clients import client_options, consumer_options, result_of
@@ -37,10 +37,10 @@ def check_kafka(config: Config, routes: Mapping[str, Route]) -> Iterator[Finding
     except SetupError as refusal:
         yield fault("kafka", refusal)
     except KafkaException as exception:
-        error = exception.args[0]
-        is_silence = error.code() in (KafkaError._TIMED_OUT, KafkaError._TRANSPORT)
+        refusal = f"{exception.args[0].name()}: {exception.args[0].str()}; see the broker's log"
         yield fault(
-            "kafka", why_kafka_fails(kafka) if is_silence else f"{error.name()}: {error.str()}; see the broker's log"
+            "kafka",
+            why_kafka_fails(kafka) if is_silence(exception) else refusal,
         )
 
 
@@ -48,19 +48,25 @@ class _Cluster:
     def __init__(self, config: Config, routes: Mapping[str, Route]) -> None:
         self._config, self._routes = config, routes
         self._written = {topic for route in routes.values() for format in route.formats for topic in format.topics}
-        self._admin = AdminClient(client_options(config.kafka, _QUIET))
+        self._admin = AdminClient(client_options(config.kafka, _QUIET | {"allow.auto.create.topics": False}))
         self._limits: dict[str, int] = {}
 
     def check_brokers(self) -> Iterator[Finding]:
         kafka = self._config.kafka
-        brokers = self._wait(self._admin.describe_cluster(request_timeout=_PATIENCE_SECONDS)).nodes
+        topic = self._config.topics.replies
+        try:
+            self._wait(knock(self._admin, topic, _PATIENCE_SECONDS))
+        except KafkaException as exception:
+            if is_silence(exception):
+                raise
+        brokers = self._admin.list_topics(topic, timeout=_PATIENCE_SECONDS).brokers.values()
         login = f", {kafka.sasl.mechanism}" if kafka.sasl else ""
         security = ("TLS" if kafka.tls_in_use else "no TLS") + login
         yield ok("kafka", f"{counted(len(brokers), 'broker')} at {', '.join(kafka.servers)}; {security}")
         if kafka.sasl and not kafka.tls_in_use:
             yield warning("kafka", "the login crosses the network unencrypted; use a listener with TLS")
         for broker in brokers:
-            address = f"[{broker.host}]:{broker.port}" if ":" in broker.host else f"{broker.host}:{broker.port}"
+            address = f"[{broker.host}]:{broker.port}" if ":" in str(broker.host) else f"{broker.host}:{broker.port}"
             if address not in kafka.servers and (found := kafka_obstacle(kafka, address)):
                 problem = found.text.partition("; ")[0]
                 yield fault(f"broker {broker.id}", f"{address} {problem}; check its `advertised.listeners`")

@@ -1,7 +1,8 @@
 """The requests that wait for one model. Pure: callers bring their own lock.
 
 There is no timer. Whoever has a free slot takes what is there, so batches are small when it is quiet and full when it
-is not. Sources take turns, so that an HTTP call does not wait behind a topic's backlog.
+is not. Those who submit jobs, told apart by their sinks, take turns, so that an HTTP call does not wait behind
+a topic's backlog.
 """
 
 from bisect import bisect_right
@@ -31,7 +32,7 @@ class Batcher:
             self._new.setdefault(jobs[0].sink, deque()).extend(jobs)
 
     def is_filling(self, count: int) -> bool:
-        """Whether all that waits is new, from one source, and less than a batch."""
+        """Whether all that waits is new, for one sink, and less than a batch."""
         return len(self._new) == 1 and not self._returned and len(self) < count
 
     def put_back(self, jobs: Iterable[Job]) -> None:

@@ -92,7 +92,7 @@ class Replay(Worker):
 
 def _route(formats: list[Replayed], ranges: dict[int, range]) -> Route:
     ends = {number: offsets.stop for number, offsets in ranges.items()}
-    return Route(list(formats), lambda number: ranges.get(number, range(0)).start, ends)
+    return Route(list(formats), lambda number, _: ranges.get(number, range(0)).start, ends)
 
 
 class _PacedFetcher(Fetcher):

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 from concurrent.futures import Future
+from contextlib import nullcontext, suppress
 from typing import Any, TypeVar
 
-from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicPartition
+from confluent_kafka import OFFSET_INVALID, IsolationLevel, KafkaError, KafkaException, TopicPartition
 from confluent_kafka.admin import AdminClient, OffsetSpec
 
+from inferstream.reach import is_silence, knock
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.streams.clients import client_options, result_of
 from inferstream.streams.partition import PartitionKey
@@ -22,19 +24,35 @@ class Admin:
         self._kafka = kafka
         self.client = AdminClient(client_options(kafka, {}))
 
-    def ask_offsets(self, keys: Iterable[PartitionKey], at: int, seconds: float) -> dict[PartitionKey, Future[Any]]:
-        """Asks for the `offset` and `timestamp` of the first record from the time `at` on; they are -1 if none is.
+    def is_in_reach(self, topic: str, seconds: float) -> bool:
+        try:
+            self.result(knock(self.client, topic, seconds))
+        except KafkaException as exception:
+            return not is_silence(exception)
+        return True
 
-        `LATEST` stops at open transactions.
+    def look_up(
+        self, keys: Iterable[PartitionKey], at: int, seconds: float, *, partly: bool = False
+    ) -> dict[PartitionKey, Any]:
+        """The `offset` and `timestamp` of the first record from the time `at` on; they are -1 if none is.
+
+        `LATEST` stops at open transactions. A partition without an answer raises or, with `partly`, is left out.
         """
         spec: Any = {EARLIEST: OffsetSpec.earliest(), LATEST: OffsetSpec.latest()}.get(at)
         wanted = {TopicPartition(*key): spec or OffsetSpec.for_timestamp(at) for key in keys}
         if not wanted:
             return {}
+        found = {}
         answers = self.client.list_offsets(
             wanted, isolation_level=IsolationLevel.READ_COMMITTED, request_timeout=seconds
         )
-        return {(asked.topic, asked.partition): answer for asked, answer in answers.items()}
+        for asked, future in answers.items():
+            with suppress(KafkaException) if partly else nullcontext():
+                answer = result_of(self.client, future) if partly else self.result(future)
+                if answer.offset == OFFSET_INVALID:  # How librdkafka says that time ran out, once it knows the leader.
+                    raise KafkaException(KafkaError(KafkaError._TIMED_OUT))
+                found[asked.topic, asked.partition] = answer
+        return found
 
     def result(self, future: Future[T]) -> T:
         """Waits for the answer to a call of `client`."""

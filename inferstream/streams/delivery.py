@@ -35,8 +35,8 @@ class Offsets(Protocol):
     def metadata(self) -> Any: ...
 
 
-class AtLeastOnce:
-    """Commits offsets after the broker has acknowledged the replies. It is used by one thread only."""
+class Delivery:
+    """At least once: commits offsets after the broker has acknowledged the replies. It is used by one thread only."""
 
     commit_seconds = 1.0
 
@@ -107,7 +107,7 @@ class AtLeastOnce:
         self._failure = self._failure or error
 
 
-class ExactlyOnce(AtLeastOnce):
+class ExactlyOnce(Delivery):
     """Commits replies and offsets in one transaction, which holds only finished requests and so is short."""
 
     commit_seconds = 0.1

@@ -16,7 +16,7 @@ from inferstream.schemas.job import Job
 from inferstream.schemas.messages import Failure, Rejected
 from inferstream.schemas.names import quote
 from inferstream.schemas.units import KiB
-from inferstream.streams.delivery import AtLeastOnce, Offsets, Rewind
+from inferstream.streams.delivery import Delivery, Offsets, Rewind
 from inferstream.streams.output import Output
 from inferstream.streams.topics import FRAMING, Topics, record_size
 from inferstream.telemetry import watchdog
@@ -32,7 +32,7 @@ _TOPIC_ERRORS = (KafkaError._UNKNOWN_TOPIC, KafkaError._UNKNOWN_PARTITION, Kafka
 class Outbox(Output):
     """It waits while the producer is full."""
 
-    def __init__(self, delivery: AtLeastOnce, topics: Topics, own_topics: Collection[str]) -> None:
+    def __init__(self, delivery: Delivery, topics: Topics, own_topics: Collection[str]) -> None:
         """`own_topics` are the configured ones. Callers name the others, which may come and go."""
         self._delivery, self._topics, self._own_topics = delivery, topics, own_topics
         self.commit_seconds = delivery.commit_seconds
@@ -179,11 +179,11 @@ class Outbox(Output):
                 producer.poll(0.005)
             except KafkaException as exception:
                 error = exception.args[0]
-                if on_failure is None or error.code() not in _TOPIC_ERRORS:
+                if error.code() not in _TOPIC_ERRORS or (is_refreshed and on_failure is None):
                     raise Rewind(error.str()) from exception
-                if is_refreshed:
+                if is_refreshed and on_failure:
                     return on_failure(error, Message(topic))
-                with suppress(KafkaException):  # The producer may remember a topic of that name that was deleted.
+                with suppress(KafkaException):  # The topic may have grown, or been made anew, since the producer asked.
                     producer.list_topics(topic, timeout=3)
                 is_refreshed = True
 
@@ -193,9 +193,11 @@ class Outbox(Output):
 
     def _on_bounce_among(self, jobs: list[Job], replies: list[Any], error: KafkaError | None, message: Message) -> None:
         bounced = message.topic(), message.value(), message.key() or None
-        index = [reply and (reply[0], reply[1], reply[2] or None) for reply in replies].index(bounced)
-        replies[index] = None
-        self._on_bounce(jobs[index], error, message)
+        # Replies that are alike cannot be told apart. To fail one too many is better than to lose one.
+        for index, reply in enumerate(replies):
+            if reply and (reply[0], reply[1], reply[2] or None) == bounced:
+                replies[index] = None
+                self._on_bounce(jobs[index], error, message)
 
     def _on_bounce(self, job: Job, error: KafkaError | None, message: Message) -> None:
         if error:

@@ -16,10 +16,12 @@ class Route(NamedTuple):
     """How one topic is read."""
 
     formats: list[Format]
-    start: Callable[[int], int] = lambda partition: OFFSET_BEGINNING
+    start: Callable[[int, bool], int] = lambda partition, is_added: OFFSET_BEGINNING
     """The first offset of a partition for which the group has committed none. It may raise `KafkaException`."""
     end: Mapping[int, int] | None = None
     """For a bounded run, the offset before which each partition ends."""
+    partitions: int = 0
+    """How many the topic had when the worker started."""
 
 
 class Partition:

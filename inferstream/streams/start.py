@@ -17,23 +17,23 @@ class Starts:
     def __init__(self, kafka: KafkaConfig) -> None:
         self._kafka, self._began = kafka, time.time()
 
-    def offset(self, topic: str, start: Start, partition: int) -> int:
+    def offset(self, topic: str, start: Start, partition: int, is_added: bool) -> int:
         """Raises `KafkaException` if the broker does not say."""
         moment, key = read_start(start, self._began), (topic, partition)
-        if moment == "earliest":
+        if moment == "earliest" or (moment == "latest" and is_added):
             return int(OFFSET_BEGINNING)
         # The client would not look for a partition that is new to it.
         self._admin.client.list_topics(topic, timeout=_REQUEST_SECONDS)
         # The end is asked for first, so that a record which arrives between the questions lies after it.
         end = self._ask(key, LATEST)
         first_since = self._ask(key, moment if isinstance(moment, int) else round(self._began * 1000))
-        # A partition that was added while the worker ran is noticed late, and all that it holds is new.
+        # One that was empty when the worker began holds only what is new.
         if moment == "latest" and first_since != self._ask(key, EARLIEST):
             return end
         return end if first_since < 0 else first_since
 
     def _ask(self, key: PartitionKey, at: int) -> int:
-        return int(self._admin.result(self._admin.ask_offsets([key], at, _REQUEST_SECONDS)[key]).offset)
+        return int(self._admin.look_up([key], at, _REQUEST_SECONDS)[key].offset)
 
     @cached_property
     def _admin(self) -> Admin:

@@ -79,7 +79,9 @@ class Topics:
         if topic in self._facts and time.monotonic() - self._facts[topic].learnt_at >= older_than:
             del self._facts[topic]
 
-    def prepare(self, read: Collection[str], written: Collection[str], config: TopicsConfig) -> None:
+    def prepare(
+        self, read: Collection[str], written: Collection[str], dead_letters: Collection[str], config: TopicsConfig
+    ) -> None:
         """Creates the missing topics where that is allowed. Raises `SetupError` if any cannot be used."""
         self.learn([*read, *written])
         missing = sorted(topic for topic in {*read, *written} if self[topic].refusal == _MISSING)
@@ -90,7 +92,7 @@ class Topics:
         self.create([NewTopic(topic, config.partitions) for topic in missing if topic in read])
         # A dead letter is its request and a little more.
         room = {"max.message.bytes": str(max([KAFKA_MESSAGE_LIMIT, *(self[topic].limit for topic in read)]) + 16_384)}
-        options = {config.dead_letters: room}
+        options = dict.fromkeys(dead_letters, room)
         self.create([NewTopic(t, config.partitions, config=options.get(t, {})) for t in missing if t not in read])
         for topic in read:
             if self[topic].needs_key:

@@ -16,7 +16,7 @@ from inferstream.pipeline import Pipeline
 from inferstream.schemas.config import Config
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.streams.admin import Admin
-from inferstream.streams.delivery import AtLeastOnce, ExactlyOnce
+from inferstream.streams.delivery import Delivery, ExactlyOnce
 from inferstream.streams.fetcher import Fetcher
 from inferstream.streams.outbox import Outbox
 from inferstream.streams.output import Output
@@ -93,7 +93,8 @@ class Worker:
             format.check(signatures)
         topics = Topics(Admin(kafka))
         written = {topic for format in formats for topic in format.topics}
-        topics.prepare(self.routes.keys(), written, self.config.topics)
+        topics.prepare(self.routes.keys(), written, {format.dead_letters for format in formats}, self.config.topics)
+        routes = {topic: route._replace(partitions=topics[topic].partitions) for topic, route in self.routes.items()}
         output = self._output or self._open_outbox(topics, written)
         if self._is_bounded:
             output.commit_seconds = min(output.commit_seconds, _BOUNDED_COMMIT_SECONDS)
@@ -101,7 +102,7 @@ class Worker:
             if self._is_stopping:
                 return
             self._reader = reader = Reader(self._make_fetcher(kafka, self.pipeline.budget.prefetch), self.pipeline)
-            self.writer = Writer(kafka, self.routes, self.pipeline, reader, output)
+            self.writer = Writer(kafka, routes, self.pipeline, reader, output)
         reading = self._spawn("reader", partial(reader.run, self.writer))
         log.info("Reading %s as the group %s", ", ".join(self.routes), kafka.group)
         self.writer.run()
@@ -110,7 +111,7 @@ class Worker:
             self.ended.set_result(None)
 
     def _open_outbox(self, topics: Topics, written: set[str]) -> Outbox:
-        kind = ExactlyOnce if self.config.kafka.delivery == "exactly_once" else AtLeastOnce
+        kind = ExactlyOnce if self.config.kafka.delivery == "exactly_once" else Delivery
         return Outbox(kind(self.config.kafka, self.pipeline.budget.unsent), topics, written)
 
     def _neighbours(self) -> dict[str, set[str]]:

@@ -154,8 +154,9 @@ class Writer:
         metrics.spent("commit", time.perf_counter() - began)
 
     def _open(self, key: PartitionKey, checkpoint: Checkpoint | None) -> None:
-        route = self._routes[key[0]]
-        self.partitions[key] = Partition(key, route, checkpoint or Checkpoint(route.start(key[1])))
+        route, number = self._routes[key[0]], key[1]
+        checkpoint = checkpoint or Checkpoint(route.start(number, number >= route.partitions))
+        self.partitions[key] = Partition(key, route, checkpoint)
         self._reader.open([self.partitions[key]])
         self._has_news = True
 

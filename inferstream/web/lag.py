@@ -3,10 +3,9 @@
 import logging
 import time
 from collections.abc import Collection
-from contextlib import suppress
 from functools import cached_property
 
-from confluent_kafka import OFFSET_BEGINNING, KafkaException
+from confluent_kafka import OFFSET_BEGINNING
 
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.schemas.report import Lag
@@ -21,10 +20,10 @@ _REQUEST_SECONDS = 3
 class LagMeter:
     """It has a client of its own, so that it can tell while the worker's are blocked. One thread calls `refresh`."""
 
-    def __init__(self, kafka: KafkaConfig) -> None:
+    def __init__(self, kafka: KafkaConfig, any_topic: str) -> None:
         self.problem: str | None = None
         """Why Kafka is out of reach, if it is."""
-        self._kafka = kafka
+        self._kafka, self._any_topic = kafka, any_topic
         self._ends: dict[PartitionKey, int] = {}
         self._starts: dict[PartitionKey, int] = {}
         self._caught_up_at: dict[PartitionKey, float] = {}
@@ -37,10 +36,7 @@ class LagMeter:
     def refresh(self, partitions: Collection[Partition]) -> None:
         asked_at = time.time()
         ends = self._offsets([partition.key for partition in partitions], LATEST)
-        try:
-            if not ends:
-                self._admin.result(self._admin.client.describe_cluster(request_timeout=_REQUEST_SECONDS))
-        except KafkaException:
+        if not (ends or self._admin.is_in_reach(self._any_topic, _REQUEST_SECONDS)):
             self.problem = f"Kafka at {', '.join(self._kafka.bootstrap_servers)} is out of reach"
             return
         if self.problem:
@@ -72,11 +68,8 @@ class LagMeter:
 
     def _offsets(self, keys: list[PartitionKey], at: int) -> dict[PartitionKey, int]:
         """A partition that has no leader for now is left out."""
-        answers = self._admin.ask_offsets(keys, at, _REQUEST_SECONDS)
-        with suppress(KafkaException):  # The first failure replaces a client that has lost its way.
-            for answer in answers.values():
-                self._admin.result(answer)
-        return {key: answer.result().offset for key, answer in answers.items() if not answer.exception()}
+        answers = self._admin.look_up(keys, at, _REQUEST_SECONDS, partly=True)
+        return {key: answer.offset for key, answer in answers.items()}
 
 
 def oldest_by_model(partitions: Collection[Partition]) -> dict[str, float]:

@@ -53,7 +53,7 @@ class Monitor:
         """`seat` is given to one of several processes."""
         self.worker, self.seat = worker, seat
         self.is_stopping = False
-        self._lag = LagMeter(worker.config.kafka)
+        self._lag = LagMeter(worker.config.kafka, worker.config.topics.replies)
         replicas = [replica for lane in worker.pipeline.lanes.values() for replica in lane.replicas]
         self._servers = {
             endpoint: ServerWatch(endpoint, [replica for replica in replicas if replica.endpoint is endpoint])

@@ -238,6 +238,8 @@ def test_a_partition_added_to_a_latest_source_is_read_whole(sources):
     service.admin.create_partitions({topic: 2})
     producer = Producer({"bootstrap.servers": service.bootstrap_servers})
     wait_for(lambda: len(producer.list_topics(topic).topics[topic].partitions) == 2)
-    producer.produce(topic, json.dumps(PAYMENT | {"txn": "added"}), partition=1)
+    producer.produce(
+        topic, json.dumps(PAYMENT | {"txn": "added"}), partition=1, timestamp=int(time.time() - 3600) * 1000
+    )
     producer.flush()
     assert service.read(f"{topic}.out", answered + 1, 30)[-1]["id"] == "added"

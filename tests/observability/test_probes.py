@@ -1,7 +1,11 @@
 import psutil
+import pytest
+from confluent_kafka import KafkaException
 
 from inferstream.local.kafka import Kafka
 from inferstream.local.triton import Triton
+from inferstream.schemas.kafka_config import KafkaConfig
+from inferstream.streams.admin import LATEST, Admin
 from tests.harness import Service, unload_model, wait_for, write_model
 from tests.observability.kit import DOUBLE, measure
 
@@ -17,6 +21,9 @@ def test_an_idle_worker_is_unready_but_healthy_while_a_server_is_out_of_reach(tm
         Service(kafka, triton, tmp_path / "service", **tables) as service,
     ):
         worker = service.start()
+        # Once a client knows a partition's leader, librdkafka reports a time-out as an offset.
+        admin, keys = Admin(KafkaConfig(bootstrap_servers=[kafka.bootstrap_servers])), [(service.requests, 0)]
+        assert admin.look_up(keys, LATEST, 10)[keys[0]].offset == 0
         unload_model(triton, "second")
         wait_for(lambda: measure(worker, "model_up", model="second") == 0)
         code, text = worker.get("/readyz")
@@ -26,6 +33,8 @@ def test_an_idle_worker_is_unready_but_healthy_while_a_server_is_out_of_reach(tm
         servers = [psutil.Process(server.pid) for server in (triton, kafka.nodes[0])]
         for server in servers:
             server.suspend()
+        with pytest.raises(KafkaException, match="TIMED_OUT"):
+            admin.look_up(keys, LATEST, 0.5)
         wait_for(lambda: worker.get("/readyz")[1].count("out of reach") == 2)
         code, text = worker.get("/readyz")
         assert code == 503

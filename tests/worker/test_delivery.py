@@ -3,6 +3,7 @@
 import signal
 import time
 
+import confluent_kafka
 import msgpack
 import pytest
 from confluent_kafka import Consumer, Producer
@@ -202,3 +203,22 @@ def test_a_producer_that_learns_of_its_fencing_and_of_failed_replies_at_once_can
     delivery.begin().produce(topic, b'{"id": 1}')
     delivery.commit([], None, wait=True)
     assert [reply["id"] for reply in service.replies()] == [1]
+
+
+def test_a_reply_for_a_partition_that_was_just_added_repeats_no_other(deploy, models):
+    model, _ = models
+    service = deploy(models={model.name: {}})
+    worker = service.start()
+    service.ask(model.request(0))
+    service.admin.create_partitions({service.replies_topic: 6})
+    lister = Producer({"bootstrap.servers": service.bootstrap_servers})
+    wait_for(lambda: len(lister.list_topics(service.replies_topic).topics[service.replies_topic].partitions) == 6)
+    time.sleep(0.2)
+    service.send(model.request(1), headers=[("kafka_replyPartition", (5).to_bytes(4))])
+    wait_for(lambda: watermark(service, 5) == 1)
+    assert "Going back" not in worker.output()
+
+
+def watermark(service, partition):
+    with Consumer({"bootstrap.servers": service.bootstrap_servers, "group.id": "watcher"}) as consumer:
+        return consumer.get_watermark_offsets(confluent_kafka.TopicPartition(service.replies_topic, partition))[1]
