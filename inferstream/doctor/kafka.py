@@ -37,7 +37,7 @@ def check_kafka(config: Config, routes: Mapping[str, Route]) -> Iterator[Finding
     except SetupError as refusal:
         yield fault("kafka", refusal)
     except KafkaException as exception:
-        refusal = f"{exception.args[0].name()}: {exception.args[0].str()}; see the broker's log"
+        answer = f"{exception.args[0].name()}: {exception.args[0].str()}; see the broker's log"
         yield fault(
             "kafka",
             why_kafka_fails(kafka) if is_silence(exception) else refusal,
