@@ -38,10 +38,7 @@ def check_kafka(config: Config, routes: Mapping[str, Route]) -> Iterator[Finding
         yield fault("kafka", refusal)
     except KafkaException as exception:
         answer = f"{exception.args[0].name()}: {exception.args[0].str()}; see the broker's log"
-        yield fault(
-            "kafka",
-            why_kafka_fails(kafka) if is_silence(exception) else refusal,
-        )
+        yield fault("kafka", why_kafka_fails(kafka) if is_silence(exception) else answer)
 
 
 class _Cluster:
