@@ -228,7 +228,7 @@ def test_a_token_is_renewed_halfway_and_outlasts_its_provider(tmp_path, monkeypa
 @pytest.mark.parametrize(
     ("code", "complaint"),
     [
-        ("", "cannot load"),
+        ("", "has no .get."),
         ("def get(): return {'access_token': 'hush-hush'}", "must return a token"),
         ("def get(): return 'hush-hush', 3600", "not a duration"),
         ("def get(): return 'Bearer hush-hush'", "with spaces"),
