@@ -1,6 +1,5 @@
 """What a codec is: the step from requests to a model's input tensors, and from its output tensors to results."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -14,13 +13,11 @@ from inferstream.errors import SetupError
 from inferstream.schemas.config import Limits
 from inferstream.schemas.encoding import DECODE, UNREADABLE, decoders
 from inferstream.schemas.job import Job
-from inferstream.schemas.messages import Failure, Rejected
+from inferstream.schemas.messages import failure_from
 from inferstream.schemas.model_config import ModelConfig
 from inferstream.schemas.names import explain, unknown
 from inferstream.schemas.signature import Shape, Signature
 from inferstream.schemas.tensor import DTYPES, Array
-
-log = logging.getLogger(__name__)
 
 Tensors = dict[str, Array]
 Allocate = Callable[[Shape, np.dtype[Any]], Array]
@@ -162,7 +159,7 @@ class Codec(ABC):
             except _NotFetched:
                 continue
             except Exception as error:
-                job.outcome = blame(error, "invalid_input")
+                job.outcome = failure_from(error, "invalid_input")
         for indexes in self.group(samples):
             group = [samples[index] for index in indexes]
             yield Batch([encoded[index] for index in indexes], group, self.stack(group, allocate))
@@ -181,7 +178,7 @@ class Codec(ABC):
                 if job.outcome is None:
                     raise TypeError("`decode` returned None; it must return the reply's output")
             except Exception as error:
-                job.outcome = blame(error, "invalid_output")
+                job.outcome = failure_from(error, "invalid_output")
 
     def _input(self, job: Job) -> Any:
         try:
@@ -197,16 +194,6 @@ class Codec(ABC):
             return msgspec.convert(self.config.params | (given or {}), self.Params)
         except UNREADABLE as error:
             raise ValueError(f"params: {explain(error, 'parameter', self.Params)}") from None
-
-
-def blame(error: Exception, code: Any) -> Failure:
-    """The outcome of a request for which a codec raised `error`."""
-    if isinstance(error, Rejected):
-        return error.failure
-    if isinstance(error, ValueError):
-        return Rejected(code, str(error)).failure
-    log.error("A codec raised %s", type(error).__name__, exc_info=error)
-    return Rejected(code, f"{type(error).__name__}: {error}").failure
 
 
 def _check_sample(sample: object, model: Signature) -> None:

@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from inferstream.codecs.base import Batch, Misfit, Tensors, blame
+from inferstream.codecs.base import Batch, Misfit, Tensors
 from inferstream.codecs.shared.binding import Role
 from inferstream.codecs.shared.feed import FedCodec
 from inferstream.codecs.shared.labels import Labels
 from inferstream.codecs.shared.scores import NOT_FINITE, probabilities
 from inferstream.schemas.config import Limits
 from inferstream.schemas.inputs import ClassificationParams
+from inferstream.schemas.messages import failure_from
 from inferstream.schemas.model_config import ModelConfig
 from inferstream.schemas.outputs import Category, Classification
 from inferstream.schemas.signature import Signature
@@ -63,7 +64,7 @@ class Classifier(FedCodec):
             try:
                 job.outcome = self._result(ranking, self._labels, *sample.context)
             except ValueError as error:
-                job.outcome = blame(error, "invalid_output")
+                job.outcome = failure_from(error, "invalid_output")
         return None
 
     def _rank(self, scores: Array, count: int) -> list[tuple[list[int], list[float]] | str]:

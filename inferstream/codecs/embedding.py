@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from inferstream.codecs.base import Batch, Misfit, Tensors, blame
+from inferstream.codecs.base import Batch, Misfit, Tensors
 from inferstream.codecs.shared.binding import Role
 from inferstream.codecs.shared.feed import FedCodec
 from inferstream.codecs.shared.scores import NOT_FINITE, finite
 from inferstream.schemas.config import Limits
+from inferstream.schemas.messages import failure_from
 from inferstream.schemas.model_config import ModelConfig
 from inferstream.schemas.outputs import Embedding
 from inferstream.schemas.signature import Signature
@@ -55,7 +56,7 @@ class Embedder(FedCodec):
                 tensor = write_tensor(vectors[row], True) if job.is_json else Tensor("FP32", shape, packed[row])
                 job.outcome = Embedding(tensor, getattr(note, "truncated", False))
             else:
-                job.outcome = blame(ValueError(NOT_FINITE), "invalid_output")
+                job.outcome = failure_from(ValueError(NOT_FINITE), "invalid_output")
         return None
 
     @np.errstate(all="ignore")

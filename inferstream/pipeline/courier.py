@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 from inferstream.pipeline.allowance import Allowance
 from inferstream.schemas.config import Config
+from inferstream.schemas.encoding import encoding_output
 from inferstream.schemas.job import Job
 from inferstream.schemas.messages import Failure, Rejected
 from inferstream.store import Damaged, Missing, Store, Unreachable, digest_of
@@ -213,10 +214,8 @@ class Courier:
 
     async def _store_output(self, job: Job) -> None:
         assert self.store
-        try:
+        with encoding_output():
             small, files = await self._loop.run_in_executor(self._threads, split, job.outcome, job.is_json)
-        except (TypeError, ValueError, KeyError, OverflowError, RecursionError) as error:
-            raise Rejected("invalid_output", f"the output cannot be stored: {error}") from None
         for file in files:
             await self._outlast(self.store.put, file)
         job.outcome = small

@@ -4,9 +4,9 @@ import time
 from collections.abc import Iterator
 from itertools import count
 
-from inferstream.codecs.base import Batch, Codec, Tensors, blame
+from inferstream.codecs.base import Batch, Codec, Tensors
 from inferstream.schemas.job import Job
-from inferstream.schemas.messages import Failure, Rejected
+from inferstream.schemas.messages import Failure, Rejected, failure_from
 from inferstream.telemetry import metrics, tracing, watchdog
 from inferstream.triton.endpoint import Endpoint, Metadata, Target
 from inferstream.triton.errors import BadOutput, Refused, TritonError, Unavailable
@@ -102,7 +102,7 @@ class Runner:
         except TritonError:
             raise
         except Exception as error:
-            job.outcome = blame(error, "invalid_output")
+            job.outcome = failure_from(error, "invalid_output")
         return time.perf_counter()
 
 
@@ -114,7 +114,7 @@ def failure_for(error: Exception) -> Failure:
         return Rejected("invalid_output", str(error)).failure
     if isinstance(error, TritonError):
         return Rejected("inference_failed", str(error)).failure
-    return blame(error, "inference_failed")
+    return failure_from(error, "inference_failed")
 
 
 def _size(outputs: Tensors) -> int:

@@ -16,9 +16,9 @@ from msgspec.structs import replace
 from inferstream.codecs.compare import array_of
 from inferstream.errors import SetupError
 from inferstream.formats.base import source_of
-from inferstream.schemas.encoding import DECODE, ENCODE
+from inferstream.schemas.encoding import DECODE, ENCODE, encoding_output
 from inferstream.schemas.job import Job
-from inferstream.schemas.messages import Failure, Source
+from inferstream.schemas.messages import Failure, Rejected, Source
 from inferstream.schemas.outputs import Embedding
 from inferstream.schemas.plain import for_json
 from inferstream.schemas.tensor import Tensor, json_bytes
@@ -109,9 +109,10 @@ def _line(job: Job) -> bytes:
     else:
         line.version, line.output = job.version, job.outcome if job.is_json else with_lists(job.outcome)
     try:
-        return ENCODE[True](line)
-    except (TypeError, ValueError, OverflowError, RecursionError) as error:
-        job.outcome = Failure("invalid_output", f"the output cannot be encoded: {error}")
+        with encoding_output():
+            return ENCODE[True](line)
+    except Rejected as rejection:
+        job.outcome = rejection.failure
         return ENCODE[True](replace(line, status="error", version=UNSET, output=UNSET, error=job.outcome))
 
 

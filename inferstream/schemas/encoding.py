@@ -1,12 +1,14 @@
 """JSON, MessagePack and a little protobuf. Each pair here is indexed by `is_json`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from inferstream.schemas.messages import Rejected
 from inferstream.schemas.tensor import write_tensor
 
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
@@ -31,6 +33,15 @@ ENCODE = (
     msgspec.json.Encoder(enc_hook=partial(_from_numpy, is_json=True)).encode,
 )
 """These write a NumPy array as a tensor, and in JSON a non-finite number as null."""
+
+
+@contextmanager
+def encoding_output() -> Iterator[None]:
+    """Raises `Rejected` for whatever goes wrong inside, since a user's codec may return any object."""
+    try:
+        yield
+    except Exception as error:
+        raise Rejected("invalid_output", f"the output cannot be encoded: {error}") from None
 
 
 @lru_cache(1024)

@@ -1,8 +1,11 @@
 """Requests and replies, as they are on the wire."""
 
+import logging
 from typing import Any, Literal
 
 from msgspec import Raw, Struct
+
+log = logging.getLogger(__name__)
 
 Code = Literal[
     "malformed_request",
@@ -56,6 +59,20 @@ class Rejected(Exception):
         super().__init__(message)
         # Messages quote callers and servers, and must fit any topic and any encoding.
         self.failure = Failure(code, message[:MAX_MESSAGE].encode(errors="replace").decode(), retryable)
+
+
+def failure_from(error: Exception, code: Code, origin: str = "the model's codec") -> Failure:
+    """The outcome of a request for which `origin`, which may be a user's code, raised `error`.
+
+    Only `Rejected` and ValueError are written for callers. Any other may hold a secret, and is not the request's fault.
+    """
+    if isinstance(error, Rejected):
+        return error.failure
+    if isinstance(error, ValueError):
+        return Rejected(code, str(error)).failure
+    kind = type(error).__name__
+    log.error("%s raised %s", origin.capitalize(), kind, exc_info=error)
+    return Failure("inference_failed", f"{origin} raised {kind}; the worker's log has more", retryable=True)
 
 
 class Source(Struct, frozen=True):

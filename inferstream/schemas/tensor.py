@@ -38,11 +38,12 @@ class Tensor(msgspec.Struct, forbid_unknown_fields=True, gc=False):
 
 def write_tensor(array: Array, is_json: bool) -> Tensor:
     """In JSON a BYTES element is text, or `{"base64": ...}` where it is not UTF-8."""
-    datatype = DATATYPES[array.dtype]
-    if not is_json and datatype != "BYTES":
-        return Tensor(datatype, array.shape, array.tobytes())
-    data = array.ravel().tolist()
-    return Tensor(datatype, array.shape, list(map(json_bytes, data)) if is_json and datatype == "BYTES" else data)
+    if array.dtype.kind in "OSUT":
+        elements = list(map(_bytes_element, array.ravel().tolist()))
+        return Tensor("BYTES", array.shape, list(map(json_bytes, elements)) if is_json else elements)
+    if array.dtype not in DATATYPES:
+        raise TypeError(f"a tensor cannot hold {array.dtype}")
+    return Tensor(DATATYPES[array.dtype], array.shape, array.ravel().tolist() if is_json else array.tobytes())
 
 
 def read_tensor(value: Any, datatype: str, load: Callable[[str], bytes] | None = None) -> Array:

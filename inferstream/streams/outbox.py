@@ -12,6 +12,7 @@ from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 from inferstream.errors import SetupError
 from inferstream.formats.base import Reply, source_of
 from inferstream.formats.dead_letter import dead_letter
+from inferstream.schemas.encoding import encoding_output
 from inferstream.schemas.job import Job
 from inferstream.schemas.messages import Failure, Rejected
 from inferstream.schemas.names import quote
@@ -25,7 +26,6 @@ log = logging.getLogger(__name__)
 
 _AT_ONCE, _LARGE_OUTCOME = 128, 64 * KiB
 """So many small results are encoded before any is produced; see `schemas.columns`."""
-_UNENCODABLE = (TypeError, ValueError, OverflowError, RecursionError)
 _TOPIC_ERRORS = (KafkaError._UNKNOWN_TOPIC, KafkaError._UNKNOWN_PARTITION, KafkaError.TOPIC_AUTHORIZATION_FAILED)
 
 
@@ -52,14 +52,16 @@ class Outbox(Output):
             self._answer_together(jobs[start : start + _AT_ONCE], usable)
 
     def is_too_large(self, job: Job) -> bool:
-        with suppress(*_UNENCODABLE):
+        reply = None
+        with suppress(Rejected), encoding_output():
             reply = type(job.outcome) is not Failure and job.track.format.result(job)
-            return bool(reply and (refusal := self._refusal(reply)) and refusal.code == "too_large")
-        return False
+        return bool(reply and (refusal := self._refusal(reply)) and refusal.code == "too_large")
 
     def answer_in_part(self, job: Job, sequence: int, output: Any) -> None:
         """A partial reply that cannot be sent is dropped: the final one says why, or makes up for it."""
-        reply = job.track.format.partial(job, sequence, output)
+        reply = None
+        with suppress(Rejected), encoding_output():
+            reply = job.track.format.partial(job, sequence, output)
         if reply and not self._refusal(reply):
             self._produce(reply, lambda error, message: None)
 
@@ -116,9 +118,10 @@ class Outbox(Output):
         format = job.track.format
         if type(job.outcome) is not Failure:
             try:
-                reply = format.result(job)
-            except _UNENCODABLE as error:
-                job.outcome = Rejected("invalid_output", f"the output cannot be encoded: {error}").failure
+                with encoding_output():
+                    reply = format.result(job)
+            except Rejected as rejection:
+                job.outcome = rejection.failure
             else:
                 if reply is None or self._send(job, [reply]):
                     return

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from inferstream.errors import SetupError
 from inferstream.formats.native import NativeFormat
 from inferstream.formats.peers.cortex_http import CortexFormat
-from inferstream.schemas.encoding import ENCODE
+from inferstream.schemas.encoding import ENCODE, encoding_output
 from inferstream.schemas.job import JOB_OVERHEAD, Job
 from inferstream.schemas.messages import ABSENT, Failure, Rejected, Request
 from inferstream.schemas.signature import Signature
@@ -191,10 +191,8 @@ class _Api:
 
     @staticmethod
     def _encode(write: Callable[[Job], T], job: Job) -> T:
-        try:
+        with encoding_output():
             return write(job)
-        except (TypeError, ValueError, KeyError, OverflowError, RecursionError) as error:
-            raise Rejected("invalid_output", f"the output cannot be encoded: {error}") from None
 
     def _count(self, job: Job) -> None:
         """Metrics are updated once for all the calls that end in one turn of the event loop."""
