@@ -108,6 +108,10 @@ class Pipeline:
                 self.lanes[name].dispatch()
             self._gathering = set(models)
 
+    def set_blocking(self, models: Collection[str]) -> None:
+        """Until the next call, finished replies of other models wait for requests to `models`."""
+        self._blocking = set(models)
+
     def spill(self, job: Job) -> None:
         """Moves a finished job's output to the store, and then hands the job to its sink again. Needs `can_spill`."""
         self._courier.spill(job)

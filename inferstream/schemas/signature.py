@@ -57,6 +57,8 @@ class Signature(Struct, frozen=True):
     max_batch: int = 0
     decoupled: bool = False
     profiles: tuple[dict[str, Bounds], ...] = ()
+    cumulative: bool = False
+    """Whether Triton's configuration says that each response repeats the text so far."""
 
     def with_batch_axis(self) -> "Signature":
         """Treats an unbatched model whose tensors all begin with an axis of 1, as many exports do, as batching 1."""

@@ -31,6 +31,7 @@ def read_signature(config: Any) -> Signature:
         max_batch=config.max_batch_size,
         decoupled=config.model_transaction_policy.decoupled,
         profiles=msgspec.json.decode(bounds or "[]", type=tuple[dict[str, Bounds], ...]),
+        cumulative=config.parameters["accumulate_tokens"].string_value.lower() in ("true", "yes", "1", "t"),
     )
 
 
