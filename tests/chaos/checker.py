@@ -1,62 +1,173 @@
-"""Compares every request in the log with every reply. It shares no code, and no Kafka client, with the worker."""
+"""Compares every request with every reply and dead letter. It shares no code, and no Kafka client, with the worker.
 
-from collections import Counter
+It reads as the run goes on and keeps a few bytes for each request, so that what it has read can be deleted.
+"""
+
+import json
+import struct
+import time
+import zlib
+from collections import Counter, defaultdict
 from contextlib import closing
-from dataclasses import dataclass
 
 import msgpack
 from kafka import KafkaConsumer, TopicPartition
 
-from tests.harness import TopicReader
+from tests.chaos.sender import key_bytes
+from tests.chaos.traffic import digest
+
+REPLIES, DEAD_LETTERS = "out", "dead"
+LOST, WRONG, OUT_OF_ORDER, REPEATED, STALLED, LEAKED = "lost", "wrong", "out of order", "repeated", "stalled", "leaked"
+FAILED, RETRYABLE, EXCUSED = "good, failed for good", "good, failed as retryable", "the same, of a hung model"
+FINDINGS = LOST, WRONG, OUT_OF_ORDER, REPEATED, STALLED, FAILED, RETRYABLE, EXCUSED, LEAKED
+_RESULT, _ERROR, _LETTER = 1, 2, 4
 
 
-@dataclass
-class Verdict:
-    requests: int = 0
-    lost: int = 0
-    repeated: int = 0
-    wrong: int = 0
-    out_of_order: int = 0
+class Findings:
+    """Counts of what went wrong, and an example for each subject: a kind of request, or a fault."""
+
+    def __init__(self):
+        self.counts, self.examples = defaultdict(Counter), {}
+
+    def add(self, finding, subject, example):
+        self.counts[finding][subject] += 1
+        self.examples.setdefault((finding, subject), example)
+
+    def __getitem__(self, finding):
+        return self.counts[finding].total()
 
 
-def read_all(bootstrap_servers, topic, partitions):
-    with closing(TopicReader(bootstrap_servers, topic, partitions)) as reader:
-        return reader.catch_up()
+class Checker:
+    """Judges the records that answer `sent`. None may hold any of the `secrets`."""
+
+    def __init__(self, sent, secrets, findings):
+        self.outages = []
+        """Each a model, and the range of its requests that may be failed as `model_unavailable`."""
+        self._sent, self._secrets, self._findings = sent, secrets, findings
+        self._seen = bytearray()
+        self._latest, self._overtaken, self._misjudged = {}, {}, set()
+
+    def take(self, topic, record):
+        """`topic` is without the deployment's prefix. Each partition's records must come in their order."""
+        self._seen.extend(bytes(len(self._sent) - len(self._seen)))
+        try:
+            headers = dict(record.headers)
+            number = int(headers["n"])
+            if record.key != key_bytes(self._sent.keys[number]):
+                self._note(WRONG, number, f"has the key {record.key}")
+            text = b"".join([record.value or b"", *filter(None, headers.values())])
+            for secret in self._secrets:
+                if secret in text:
+                    self._note(LEAKED, number, f"{secret} is in {topic}")
+            if topic == DEAD_LETTERS:
+                self._take_letter(number, record, headers)
+            else:
+                self._take_reply(number, record, topic)
+        except (LookupError, TypeError, ValueError, struct.error) as error:
+            self._findings.add(WRONG, "unreadable", f"{topic}:{record.partition}:{record.offset}: {error!r}")
+
+    def finish(self, committed):
+        """Counts what is missing: as lost if its offset is `committed`, or else as stalled."""
+        for number, (_, latest) in self._overtaken.items():
+            self._note(OUT_OF_ORDER, number, f"was answered after {latest}")
+        for number, seen in enumerate(self._seen.ljust(len(self._sent), b"\0")):
+            if seen & _ERROR and seen & _LETTER:
+                continue
+            if seen == _RESULT | _LETTER:
+                self._note(REPEATED, number, "has a result and a dead letter")
+            elif seen != _RESULT and not self._sent.kinds[number].may_vanish:
+                is_committed = self._sent.offsets[number] < committed.get(self._sent.log_of(number), 0)
+                self._note(
+                    LOST if is_committed else STALLED, number, f"has no {'letter' if seen & _ERROR else 'reply'}"
+                )
+
+    def _take_reply(self, number, record, topic):
+        kind = self._sent.kinds[number]
+        reply = json.loads(record.value) if record.value[:1] == b"{" else msgpack.unpackb(record.value)
+        if (reply["id"], reply["model"]) != (number, kind.model):
+            self._note(WRONG, number, f"has the id {reply['id']} and the model {reply['model']}")
+        if topic != (kind.reply_to or REPLIES) and not (kind.errors and topic == REPLIES):
+            self._note(WRONG, number, f"was answered on {topic}")
+        self._check_order(number, (topic, record.partition))
+        if reply["status"] == "ok":
+            self._seen[number] |= _RESULT
+            y = reply["output"]["y"]
+            data = y["data"] if type(y["data"]) is bytes else struct.pack(f"<{len(y['data'])}I", *y["data"])
+            if digest(y["shape"], data) != self._sent.answers[number] or (kind.errors and not kind.may_succeed):
+                self._note(WRONG, number, f"has the result {str(y)[:100]}")
+        else:
+            self._seen[number] |= _ERROR
+            self._check_error(number, *(reply["error"][field] for field in ("code", "retryable", "message")))
+
+    def _take_letter(self, number, record, headers):
+        if self._seen[number] & _LETTER:
+            self._note(REPEATED, number, "has another dead letter")
+        self._seen[number] |= _LETTER
+        is_pointer = headers.get("inferstream-omitted") == b"record"
+        if not is_pointer and zlib.crc32(record.value) != self._sent.checksums[number]:
+            self._note(WRONG, number, "has a dead letter with other bytes")
+        code, retryable, message = (
+            headers[f"inferstream-{name}"].decode() for name in ("error", "retryable", "message")
+        )
+        self._check_error(number, code, retryable == "true", message)
+
+    def _check_order(self, number, place):
+        """Order shows only within one `place`, and a repeat can go to another once partitions have been added."""
+        if self._seen[number] & (_RESULT | _ERROR):
+            self._note(REPEATED, number, "has another reply")
+            if number in self._overtaken and self._overtaken[number][0] != place:
+                del self._overtaken[number]
+        elif key := self._sent.keys[number]:
+            sequence = self._sent.log_of(number), key, self._sent.kinds[number].model, place
+            latest = self._latest.get(sequence, -1)
+            if number < latest:
+                self._overtaken[number] = place, latest
+            else:
+                self._latest[sequence] = number
+
+    def _check_error(self, number, code, is_retryable, message):
+        kind = self._sent.kinds[number]
+        is_unavailable = code == "model_unavailable"
+        if is_unavailable and not is_retryable:
+            finding = WRONG if kind.errors else FAILED
+        elif code in kind.errors and kind.retryable in (None, is_retryable):
+            return
+        elif is_unavailable and any(kind.model == model and number in numbers for model, numbers in self.outages):
+            finding = EXCUSED
+        elif kind.errors:
+            finding = WRONG
+        else:
+            finding = RETRYABLE if is_retryable else FAILED
+        if (finding, number) not in self._misjudged:  # Its reply and its dead letter count as one.
+            self._misjudged.add((finding, number))
+            self._note(finding, number, f"got {code}{', retryable' * is_retryable}: {message[:300]}")
+
+    def _note(self, finding, number, what):
+        kind = self._sent.kinds[number]
+        place = f"partition {self._sent.partitions[number]}, offset {self._sent.offsets[number]}"
+        self._findings.add(finding, f"{kind.name} ({kind.model})", f"request {number} ({place}) {what}")
 
 
-def is_stable(bootstrap_servers, topic, partitions):
-    """A killed worker's open transaction hides later records until it times out."""
-    ends = []
-    for isolation in ("read_uncommitted", "read_committed"):
-        with closing(KafkaConsumer(bootstrap_servers=bootstrap_servers, isolation_level=isolation)) as consumer:
-            ends.append(consumer.end_offsets([TopicPartition(topic, number) for number in range(partitions)]))
-    return ends[0] == ends[1]
+def read_on(bootstrap_servers, partitions, positions):
+    """Yields the committed records of `partitions` after `positions`, and moves those on.
 
-
-def judge(requests, replies, dead_letters):
-    """Each argument is the records of a topic. A request `{"x": [n]}` is answered with 2n, and any other refused."""
-    asked = {}
-    for record in requests:
-        request = msgpack.unpackb(record.raw)
-        (x,) = request["input"]["x"]
-        asked[request["id"]] = record, request["model"], (2 * x).to_bytes(4, "little") if type(x) is int else None
-    verdict, answers, last_offsets = Verdict(requests=len(asked)), Counter(), {}
-    for record in replies:
-        reply = msgpack.unpackb(record.raw)
-        if reply["id"] not in asked:
-            verdict.wrong += 1
-            continue
-        request, model, data = asked[reply["id"]]
-        outcome = reply["output"]["y"]["data"] if reply["status"] == "ok" else reply["error"]["code"]
-        expected = data or "invalid_input", model, request.key, request.headers[0]
-        verdict.wrong += (outcome, reply["model"], record.key, record.headers[0]) != expected
-        answers[reply["id"]] += 1
-        if answers[reply["id"]] == 1:
-            verdict.out_of_order += request.offset < last_offsets.get((request.key, model), 0)
-            last_offsets[request.key, model] = request.offset
-    letters = Counter(letter.raw for letter in dead_letters)
-    bad = {name: request.raw for name, (request, _, data) in asked.items() if data is None}
-    verdict.lost = sum(not answers[name] or (name in bad and not letters[bad[name]]) for name in asked)
-    verdict.repeated = answers.total() - len(answers) + letters.total() - len(letters)
-    verdict.wrong += len(letters.keys() - bad.values())
-    return verdict
+    Both give a partition as its topic and number. The consumer is new each time, so it need not outlast a fault.
+    """
+    options = {"isolation_level": "read_committed", "fetch_max_wait_ms": 50, "max_poll_records": 10_000}
+    with closing(KafkaConsumer(bootstrap_servers=bootstrap_servers, auto_offset_reset="none", **options)) as consumer:
+        ends = consumer.end_offsets([TopicPartition(*partition) for partition in partitions])
+        behind = [partition for partition, end in ends.items() if positions.get(partition, 0) < end]
+        if behind:
+            consumer.assign(behind)
+        for partition in behind:
+            consumer.seek(partition, positions.get(partition, 0))
+        deadline = time.monotonic() + 120
+        while behind:
+            assert time.monotonic() < deadline, f"Kafka does not serve {behind}"
+            for records in consumer.poll(50).values():
+                yield from records
+                deadline = time.monotonic() + 120
+            for partition in behind:
+                positions[partition] = consumer.position(partition)
+            consumer.pause(*(partition for partition in behind if positions[partition] >= ends[partition]))
+            behind = [partition for partition in behind if positions[partition] < ends[partition]]

@@ -13,10 +13,10 @@ from confluent_kafka import Consumer, Producer, TopicPartition
 from inferstream.local.kafka import Kafka
 from inferstream.local.triton import Triton
 from inferstream.schemas.units import MiB
+from tests.chaos.deployment import MEMORY, MOST_MEMORY, memory_of
 from tests.chaos.rig import link_to
 from tests.harness import Service, load_model, wait_for
 
-LIMIT = 128 * MiB
 MODEL = """
 while os.path.exists(folder + "/stall"):
     time.sleep(0.05)
@@ -46,11 +46,6 @@ def reply_times(service, count, partitions):
     consumer.close()
 
 
-def peak_size(pid):
-    (line,) = [line for line in Path(f"/proc/{pid}/status").read_text().splitlines() if line.startswith("VmHWM")]
-    return int(line.split()[1]) * 1024
-
-
 def stalled(deploy, triton, compression):
     """2 GB of 200 kB records on 30 partitions, for a model that stands still and is then let go."""
     with deploy(partitions=30, models={"wide": {}, "narrow": {}}) as service:
@@ -65,15 +60,15 @@ def stalled(deploy, triton, compression):
         (triton.repository / "wide/stall").touch()
         worker = service.start()
         time.sleep(10)
-        while_stalled = peak_size(worker.pid)
+        while_stalled = memory_of(worker.pid, "VmHWM")
         (triton.repository / "wide/stall").unlink()
         list(reply_times(service, 10_000, 30))
-        ratios = [(size - idle_size) / LIMIT for size in (while_stalled, peak_size(worker.pid))]
+        ratios = [(size - idle_size) / MEMORY for size in (while_stalled, memory_of(worker.pid, "VmHWM"))]
         print(
             f"{compression}: {ratios[0]:.2f} times the limit while stalled, {ratios[1]:.2f} by the last reply", end="; "
         )
         print(f"idle, {idle_size / MiB:.0f} MiB and {idle_cpu:.1%} of a core")
-        return max(ratios) <= 1.25 and idle_cpu < 0.03
+        return max(ratios) <= MOST_MEMORY and idle_cpu < 0.03
 
 
 def rate(deploy, link, round_trip):
@@ -96,7 +91,7 @@ def main():
                 load_model(triton, name, {"x": ("UINT8", [width])}, {"y": ("UINT8", [1])}, MODEL, max_batch=rows)
 
             def deploy(**tables):
-                return Service(kafka, triton, folder / "service", limits={"memory": "128MiB"}, **tables)
+                return Service(kafka, triton, folder / "service", limits={"memory": f"{MEMORY}B"}, **tables)
 
             are_bounded = [stalled(deploy, triton, compression) for compression in ("zstd", "gzip", "lz4")]
             near, far = (rate(deploy, link, round_trip) for round_trip in (0, 0.02))
