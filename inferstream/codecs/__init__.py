@@ -56,6 +56,8 @@ _KEYS = {
     "text_generation": {"tensors", "cumulative"},
     "text_to_image": {"tensors"},
 }
+# The only heads that read these keys, in a task that has heads.
+_HEADS = {"activation": ("detr", "ctc"), "blank": ("ctc",), "append_space": ("ctc",), "keypoint_values": _YOLO}
 
 
 def check_config(config: ModelConfig) -> None:
@@ -81,9 +83,14 @@ def _find(config: ModelConfig) -> type[Codec]:
     if config.head not in heads:
         raise SetupError(f"head: {unknown(f'{config.task} head', config.head, filter(None, heads))}")
     defaults = ModelConfig()
-    for key in sorted({"options"}.union(*_KEYS.values()) - _KEYS[config.task]):
-        if getattr(config, key) != getattr(defaults, key):
+    for key in sorted({"options"}.union(*_KEYS.values())):
+        if getattr(config, key) == getattr(defaults, key):
+            continue
+        if key not in _KEYS[config.task]:
             raise SetupError(f"{key}: the task {config.task!r} has no use for it; remove it, or set another `task`")
+        if key in _HEADS and len(heads) > 1 and config.head not in _HEADS[key]:
+            readers = " or ".join(head for head in _HEADS[key] if head in heads)
+            raise SetupError(f"{key}: only the head {readers} has a use for it; remove it, or set that `head`")
     codec: type[Codec] = resolve_name(f"{__name__}.{heads[config.head]}")
     return codec
 

@@ -18,6 +18,7 @@ from inferstream.schemas.signature import Signature
 from inferstream.schemas.tensor import Array
 
 _ALL_CLASSES = 1_000_000  # Triton returns no more than there are.
+_ONE_SCORE = 'the softmax of one score is always 1; set "sigmoid" if it is a logit, and otherwise "none"'
 
 
 class Classifier(FedCodec):
@@ -34,7 +35,9 @@ class Classifier(FedCodec):
         self._labels = Labels(config)
         self._labels.check_count(classes)
         self._activation = config.activation or ("sigmoid" if self._labels.is_multi_label else None)
-        if not self._activation and (classes == 1 or "INT" in spec.datatype):
+        if classes == 1 and self._activation in (None, "softmax"):
+            raise Misfit(f"activation: {_ONE_SCORE}")
+        if not self._activation and "INT" in spec.datatype:
             raise Misfit('activation: set "sigmoid" or "softmax" if the model gives logits, and otherwise "none"')
         # An ensemble does not show the label files of the models within it.
         may_have_labels = spec.has_labels or model.inputs[0].datatype == "BYTES"
@@ -72,6 +75,8 @@ class Classifier(FedCodec):
         classes = scores.shape[1]
         if not classes or len(self._labels.names) not in (0, classes):
             return [f"the model gave {classes} scores, and there are {len(self._labels.names)} labels"] * len(scores)
+        if classes == 1 and self._activation in (None, "softmax"):
+            return [f"the model's `activation` does not suit it: {_ONE_SCORE}"] * len(scores)
         chances = probabilities(scores, self._activation, self._spec.datatype)
         # Sigmoid rounds large scores to the same probability, so the order is that of the scores.
         rows, keys = np.arange(len(scores)), scores.astype(np.float32)

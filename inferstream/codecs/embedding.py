@@ -16,6 +16,7 @@ from inferstream.schemas.signature import Signature
 from inferstream.schemas.tensor import Array, Tensor, write_tensor
 
 _POOLED = ("sentence_embedding", "text_embeds", "image_embeds")
+_PER_TOKEN = ("last_hidden_state", "token_embeddings")
 
 
 class Embedder(FedCodec):
@@ -24,12 +25,18 @@ class Embedder(FedCodec):
 
     def __init__(self, config: ModelConfig, model: Signature, limits: Limits) -> None:
         if config.tokenizer or config.pooling:  # BERT's `pooler_output` is not what sentence models pool.
-            self.roles = {"embedding": Role("float", names=(*_POOLED, "last_hidden_state", "token_embeddings"))}
+            names = _PER_TOKEN + _POOLED if config.pooling else _POOLED + _PER_TOKEN
+            self.roles = {"embedding": Role("float", names=names)}
         super().__init__(config, model, limits)
         settings = getattr(self.feed, "settings", config)
         self._name, dims = self.outputs["embedding"].name, self.outputs["embedding"].dims
         self._normalize, self._pooling = settings.normalize, None
+        self._size, self._unpooled = getattr(settings, "truncate_dim", None), getattr(settings, "unpooled", 0)
         if sum(dim != 1 for dim in dims) <= 1:
+            if config.pooling:
+                raise Misfit(f"pooling: the output {self._name!r} is one vector already; remove it")
+            if self._unpooled:
+                raise Misfit("tokenizer: its pooling must leave out the prompt; export a vector for each token")
             return
         if len(dims) != 2:
             raise Misfit("task: embedding needs an output [size] or [tokens, size]")
@@ -64,24 +71,28 @@ class Embedder(FedCodec):
         if not output.size:
             raise ValueError("the model's output is empty")
         vectors = self._pool(output, notes) if self._pooling else output.reshape(len(output), -1).astype(np.float32)
+        # As in sentence-transformers, a model's own Normalize step precedes the cut, and one that is asked for follows.
+        whole = vectors[:, : self._size] if self.config.normalize else vectors
         if self._normalize:
-            vectors /= np.maximum(np.sqrt(np.einsum("ij,ij->i", vectors, vectors)), 1e-12)[:, None]
-        return vectors
+            whole /= np.maximum(np.sqrt(np.einsum("ij,ij->i", whole, whole)), 1e-12)[:, None]
+        return np.ascontiguousarray(vectors[:, : self._size])
 
     def _pool(self, tokens: Array, notes: list[Any]) -> Array:
         """Padding is never read, so it cannot matter what the model makes of it."""
         lengths = [len(note.ids) if hasattr(note, "ids") else tokens.shape[1] for note in notes]
         if max(lengths) > tokens.shape[1]:
             raise ValueError(f"the model gave {tokens.shape[1]} vectors for {max(lengths)} tokens")
+        if min(lengths) <= self._unpooled:
+            raise ValueError("the text has no tokens beside those of the model's prompt")
         vectors = np.empty((len(tokens), tokens.shape[2]), np.float32)
         # Texts come sorted by length, so runs of equal length are few.
         starts = [row for row, length in enumerate(lengths) if not row or length != lengths[row - 1]]
         for start, stop in zip(starts, [*starts[1:], len(lengths)], strict=True):
-            run, out = tokens[start:stop, : lengths[start]], vectors[start:stop]
+            run, out = tokens[start:stop, self._unpooled : lengths[start]], vectors[start:stop]
             if self._pooling == "mean":
                 np.add.reduce(run.astype(np.float32, copy=False), 1, out=out)
             else:
                 out[...] = run.max(1) if self._pooling == "max" else run[:, 0 if self._pooling == "cls" else -1]
         if self._pooling == "mean":
-            vectors /= np.array(lengths, np.float32)[:, None]
+            vectors /= np.array(lengths, np.float32)[:, None] - self._unpooled
         return vectors

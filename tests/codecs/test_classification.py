@@ -76,3 +76,22 @@ def test_doubtful_labels_are_refused(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(SetupError, match=f"^labels: .*{cause}"):
         classify([[0, 1]], labels=str(tmp_path / name))
+
+
+@pytest.mark.parametrize("layout", ["names: [{}]", "names: {{0: {}, 1: {}, 2: {}}}"])
+@pytest.mark.parametrize("names", [["007", "010", "011"], ["no", "null", "1.10"], ["12:30", "1_000", "2027-01-31"]])
+def test_names_in_yaml_are_text_as_written(tmp_path, layout, names):
+    (tmp_path / "data.yaml").write_text(layout.format(*names) if "0:" in layout else layout.format(", ".join(names)))
+    (answer,) = classify([[3, 2, 1]], [{"top_k": 3}], labels=str(tmp_path / "data.yaml"))
+    assert [entry["category"] for entry in answer["top"]] == names
+
+
+def test_one_score_gets_no_softmax():
+    with pytest.raises(SetupError, match=r"^activation: .*always 1"):
+        classify([[0.3]], activation="softmax")
+    with pytest.raises(SetupError, match=r"^activation: ") as raised:
+        classify([[0.3]])
+    assert '"softmax"' not in str(raised.value)
+    for table in {}, {"activation": "softmax"}:
+        codec = codec_for(MODEL.format(-1), task="classification", **table)
+        assert run(codec, lambda x: np.float32([[0.3]]), blank(4, 4))[0].code == "invalid_output"

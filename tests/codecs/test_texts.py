@@ -1,6 +1,7 @@
 """Embedding and classification of text, with a model that is a table of vectors."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -112,3 +113,50 @@ def test_a_pair_of_texts_is_classified_with_token_types(folder):
     inputs = {"text": "a", "text_pair": "b c"}, {"text": "a b"}, {"text": "a", "text_pair": "b " * 100}
     answers = run(codec, lambda token_type_ids, **_: token_type_ids.sum(1, keepdims=True), *inputs)
     assert [(answer["score"], "truncated" in answer) for answer in answers] == [(3, False), (0, False), (5, True)]
+
+
+@pytest.fixture
+def changed(folder, tmp_path):
+    """A copy of the folder, with some files replaced."""
+
+    def changed(**files):
+        shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+        for name, content in files.items():
+            (tmp_path / f"{name}.json").write_text(json.dumps(content))
+        return str(tmp_path)
+
+    return changed
+
+
+@pytest.mark.parametrize("includes_prompt", [True, False])
+def test_the_default_prompt_and_truncate_dim_are_applied(changed, includes_prompt):
+    whole = {"prompts": {"query": "c b ", "document": "a "}, "default_prompt_name": "query", "truncate_dim": 3}
+    pooling = {"Pooling/config": {"pooling_mode": "mean", "include_prompt": includes_prompt}}
+    codec = codec_for(MODEL, task="embedding", tokenizer=changed(config_sentence_transformers=whole, **pooling))
+    mean = tokens("cba")[0 if includes_prompt else 3 :].mean(0)
+    (answer,) = run(codec, network, {"text": "a"})
+    np.testing.assert_allclose(vector(answer), (mean / np.linalg.norm(mean))[:3], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"config_sentence_transformers": {"default_prompt_name": "query"}}, "default_prompt_name"),
+        ({"sentence_bert_config": {"max_seq_length": 12, "modality_config": {"message": {}}}}, "chat template"),
+        (
+            {
+                "config_sentence_transformers": {"prompts": {"q": "a "}, "default_prompt_name": "q"},
+                "Pooling/config": {"pooling_mode": "mean", "include_prompt": False},
+            },
+            "leave out the prompt",
+        ),
+    ],
+)
+def test_settings_that_cannot_be_followed_are_refused(changed, files, cause):
+    with pytest.raises(SetupError, match=cause):
+        codec_for("input_ids INT64 -1 -> sentence_embedding FP32 4", task="embedding", tokenizer=changed(**files))
+
+
+def test_pooling_chooses_the_tokens_over_a_pooled_output(folder):
+    codec = codec_for(f"{MODEL}, sentence_embedding FP32 4", task="embedding", tokenizer=folder, pooling="cls")
+    assert [spec.name for spec in codec.model.outputs] == ["last_hidden_state"]

@@ -72,8 +72,11 @@ class FedCodec(Codec):
         image_config(config)
         if config.tokenizer and config.image:
             raise SetupError("tokenizer: a model takes text or images; remove it or `image`")
+        if config.max_tokens and not config.tokenizer:
+            raise SetupError("max_tokens: only a `tokenizer` has a use for it; remove it, or set one")
         if config.tokenizer:
-            from inferstream.codecs.text.feed import TOKEN_ROLES, TextSettings
+            from inferstream.codecs.text.feed import TOKEN_ROLES
+            from inferstream.codecs.text.settings import TextSettings
 
             TextSettings(config)
             check_roles(config, [*TOKEN_ROLES, *cls.roles])

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import yaml  # type: ignore[import-untyped]
 
 from inferstream.errors import SetupError
 
@@ -52,13 +53,14 @@ class ModelFiles:
             raise SetupError(f"{self._key}: cannot read {path} as UTF-8 text: {error}") from error
 
     def parse(self, path: Path | None, schema: Any = dict[str, Any]) -> Any:
-        """Reads JSON or YAML. A file that is not there counts as empty."""
+        """Reads JSON, or YAML with each value as the text that is written. A file that is not there counts as empty."""
         if path is None:
             return schema()
         try:
-            decode = msgspec.yaml.decode if path.suffix.lower() in (".yaml", ".yml") else msgspec.json.decode
-            return decode(self.text(path), type=schema)
-        except msgspec.DecodeError as error:
+            if path.suffix.lower() in (".yaml", ".yml"):
+                return msgspec.convert(yaml.load(self.text(path), yaml.BaseLoader), schema)
+            return msgspec.json.decode(self.text(path), type=schema)
+        except (msgspec.DecodeError, yaml.YAMLError) as error:
             raise SetupError(f"{self._key}: cannot read {path}: {error}") from error
 
     def json(self, name: str, schema: Any = dict[str, Any]) -> Any:

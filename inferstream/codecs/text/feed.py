@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any
 
 import numpy as np
 import tokenizers
@@ -11,8 +10,7 @@ from msgspec import Struct
 from inferstream.codecs.base import Allocate, Load, Misfit, Sample, Tensors
 from inferstream.codecs.shared.binding import Role, bind_inputs
 from inferstream.codecs.shared.feed import Feed, check_length
-from inferstream.codecs.shared.model_files import ModelFiles
-from inferstream.errors import SetupError
+from inferstream.codecs.text.settings import TextSettings
 from inferstream.schemas.config import Limits
 from inferstream.schemas.inputs import TextInput
 from inferstream.schemas.model_config import ModelConfig
@@ -27,56 +25,8 @@ TOKEN_ROLES = {
     "token_type_ids": Role("integer", ("tokens",), ("token_type_ids", "segment_ids"), optional=True),
     "position_ids": Role("integer", ("tokens",), ("position_ids",), optional=True),
 }
-_POOLINGS = {"mean_tokens": "mean", "cls_token": "cls", "max_tokens": "max", "lasttoken": "last"}
 _CALL_TOKENS = 512  # The padding that costs about as much as one more call.
 _TYPICAL_TOKENS = 64  # What memory is reserved for. Requests with longer texts are spread over more calls.
-
-
-class TextSettings:
-    """The tokenizer, and what the configuration or else the model's own files say about using it.
-
-    The length in `tokenizer.json` is ignored, since it is often not the one that the model was trained with.
-    """
-
-    def __init__(self, config: ModelConfig) -> None:
-        files = ModelFiles("tokenizer", config.tokenizer or "", "tokenizer.json")
-        try:
-            tokenizer = tokenizers.Tokenizer.from_str(files.text(files.main))
-            self.pad_id = tokenizer.padding.pad_id if tokenizer.padding else 0
-            tokenizer.padding = tokenizer.truncation = None
-            self.tokenizer = tokenizer.compile()
-        except ValueError as error:
-            raise SetupError(f"tokenizer: cannot read {files.main}: {error}") from error
-        usage, sentences = files.json("tokenizer_config.json"), files.json("sentence_bert_config.json")
-        if pad := usage.get("pad_token"):
-            self.pad_id = self.tokenizer.token_to_id(pad["content"] if isinstance(pad, dict) else pad) or 0
-        self.lower_case = bool(sentences.get("do_lower_case"))
-
-        listed = files.json("modules.json", list[dict[str, Any]])
-        self.modules = {module.get("type", "").rpartition(".")[2]: module.get("path") for module in listed}
-        """The steps of a sentence-transformers model."""
-        self.normalize = config.normalize if config.normalize is not None or not listed else "Normalize" in self.modules
-        self.pooling: str | None = config.pooling
-        if not self.pooling and "Pooling" in self.modules:
-            self.pooling = _pooling(files.json(f"{self.modules['Pooling']}/config.json"))
-        self.max_tokens: int | None = config.max_tokens or sentences.get("max_seq_length")
-        if not self.max_tokens and (listed or config.task != "embedding"):
-            # A tokenizer that knows no limit writes 10**30.
-            stated = usage.get("model_max_length"), files.json("config.json").get("max_position_embeddings")
-            self.max_tokens = min((limit for limit in stated if limit and limit < 10**9), default=None)
-
-        needed = ("max_tokens", "normalize") if config.task == "embedding" else ("max_tokens",)
-        if missing := [key for key in needed if getattr(self, key) is None]:
-            raise SetupError(
-                f"{missing[0]}: the files of {config.tokenizer} do not say; set it, "
-                "or let `tokenizer` name the model's whole folder, with any sentence-transformers files"
-            )
-
-
-def _pooling(settings: dict[str, Any]) -> str | None:
-    chosen = [key.removeprefix("pooling_mode_") for key, value in settings.items() if value and "pooling_mode_" in key]
-    mode = str(settings.get("pooling_mode") or "+".join(chosen))
-    return mode if mode in _POOLINGS.values() else _POOLINGS.get(mode)
 
 
 class Tokens(Struct, gc=False):
@@ -110,7 +60,8 @@ class TokenFeed(Feed):
         self._special_tokens = len(self._tokenizer.encode(""))
         if self._limit <= self._special_tokens:
             raise Misfit(f"max_tokens: {self._limit} leaves no room beside the special tokens")
-        self._cut, self._cut_later = tokenizers.Truncation(self._limit), tokenizers.Truncation(self._limit + 1)
+        self._cut = tokenizers.Truncation(self._limit, direction=self.settings.cut_side)
+        self._cut_later = tokenizers.Truncation(self._limit + 1)
         self.extent = self._limit if ids.is_fixed else min(self._limit, _TYPICAL_TOKENS)
         self.request_bytes = self._limit * (40 + 8 * len(self._inputs))
 
@@ -118,8 +69,7 @@ class TokenFeed(Feed):
         texts = [input.text] if input.text_pair is None else [input.text, input.text_pair]
         for text in texts:
             check_length(text, self._limits)
-        if self.settings.modules:  # As sentence-transformers does.
-            texts = [text.strip().lower() if self.settings.lower_case else text.strip() for text in texts]
+        texts[0] = self.settings.prompt + texts[0]
         given = texts[0] if input.text_pair is None else texts
         if not self._special_tokens and not len(self._tokenizer.encode(given, truncation=self._cut)):
             raise ValueError("input: the text is empty")
