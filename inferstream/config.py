@@ -19,6 +19,8 @@ from inferstream.schemas.units import Duration, Location, Secret, Size
 T = TypeVar("T")
 
 _PREFIX = "INFERSTREAM_"
+_OF_KUBERNETES = re.compile(r"^\w+_(SERVICE_(HOST=|PORT)|PORT_\d+_(TCP|UDP|SCTP)|PORT=(tcp|udp|sctp)://)")
+"""What it sets for each service, which may well be called inferstream-web."""
 
 
 class _Variable(str):
@@ -43,10 +45,14 @@ def load_config(
     `flags`, by dotted key, override both, and are checked like the rest.
     """
     tables = read_toml(Path(path), "; name the configuration with --config, or write one with `inferstream init`")
+    others = []
     for variable, text in environment.items():
-        # Kubernetes sets variables such as INFERSTREAM_PORT for a service of that name; they have no "__".
         if variable.startswith(_PREFIX) and "__" in variable:
             _override(tables, variable.removeprefix(_PREFIX).lower().split("__"), text)
+        elif not _OF_KUBERNETES.search(f"{variable}={text}"):
+            others.append(variable)
+    for variable in set(others) - set(_secret_variables(tables)):
+        _check_spelling(variable)
     for key, flag in flags.items():
         if flag:
             _override(tables, key.split("."), flag)
@@ -87,6 +93,37 @@ def _parse(value: Any, schema: type[T], around: _Surroundings, key: str) -> T:
         hint = " (set by an environment variable)" if isinstance(value, _Variable) else ""
         raise SetupError(f"{key or 'configuration'}{hint}: {error}") from error
     return converted
+
+
+def _secret_variables(table: dict[str, Any]) -> Iterator[str]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _secret_variables(value)
+        elif key == "env":
+            yield str(value)
+
+
+def _check_spelling(variable: str) -> None:
+    """Refuses a variable that has the words of a key but would not set it."""
+    words = re.findall("[a-z0-9]+", variable.lower())
+    if words[:1] == ["inferstream"] and (keys := next(_keys_spelt(words[1:], Config), None)):
+        raise SetupError(f"the variable {variable} sets nothing; name it {_PREFIX}{'__'.join(keys).upper()}")
+
+
+def _keys_spelt(words: list[str], schema: Any) -> Iterator[list[str]]:
+    """Each way to join `words` into the names of nested tables and a key of `schema`."""
+    origin, arguments = get_origin(schema), get_args(schema)
+    is_table = isinstance(schema, type) and issubclass(schema, msgspec.Struct)
+    if origin in (Union, UnionType):
+        yield from (keys for option in arguments for keys in _keys_spelt(words, option))
+    elif not words or (schema is Secret and words in (["env"], ["file"])):
+        yield from [] if is_table else [words]
+    elif is_table or origin is dict:
+        types = {field.encode_name: field.type for field in msgspec.structs.fields(schema)} if is_table else {}
+        for count in range(1, len(words) + 1):
+            name = "_".join(words[:count])
+            if name in types or not is_table:
+                yield from ([name, *keys] for keys in _keys_spelt(words[count:], types.get(name) or arguments[1]))
 
 
 def _override(table: dict[str, Any], keys: list[str], text: str) -> None:

@@ -66,6 +66,9 @@ class Caller:
     def __init__(self, config: Config | str | Path | None, settings: Settings) -> None:
         if strangers := settings.keys() - Settings.__annotations__:
             raise TypeError(f"unexpected argument {strangers.pop()!r}")
+        idle = {"bootstrap_servers", "requests", "replies"} if "url" in settings else {"token"}
+        if strangers := {name for name, value in settings.items() if value and name in idle}:
+            raise SetupError(f"`{min(strangers)}` does nothing {'with' if 'url' in settings else 'without'} `url`")
         self.config = config = _configure(config, settings)
         self.timeout = settings.get("timeout", 30)
         self._reply_to = settings.get("reply_to")
@@ -266,5 +269,6 @@ def _configure(config: Config | str | Path | None, settings: Settings) -> Config
         topics = replace(topics, replies=settings["replies"])
     if "store" in settings:
         place = str(settings["store"])
-        store = replace(store, url=place if "://" in place else str(Path(place).absolute()))
+        endpoint = store.endpoint if place.startswith("s3://") else None
+        store = replace(store, url=place if "://" in place else str(Path(place).absolute()), endpoint=endpoint)
     return replace(config, kafka=kafka, topics=topics, store=store)

@@ -4,6 +4,7 @@ import re
 
 from msgspec import Struct
 
+from inferstream.schemas.idle_keys import check_needed
 from inferstream.schemas.units import Duration, Location, MiB, Size
 
 _HOST = r"((\*\.)?[\w-]+(\.[\w-]+)*|\[[0-9a-fA-F:]+\])(:(?P<port>\d+))?"
@@ -28,6 +29,10 @@ class StoreConfig(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.url is not None and "://" not in self.url and not self.url.startswith("/"):
             raise ValueError(f'`url` must be s3://bucket/prefix or a path, such as "./{self.url or "store"}"')
+        if self.endpoint is not None and not (self.url or "").startswith("s3://"):
+            raise ValueError("`endpoint` is for a `url` of s3://bucket/prefix; remove it, or set such a `url`")
+        check_needed(self, "url", "wait")
+        check_needed(self, "image_hosts", "image_timeout", "image_size")
         for host in self.image_hosts:
             if not (match := re.fullmatch(_HOST, host)) or int(match["port"] or 0) > 65535:
                 raise ValueError(f"`image_hosts` takes example.com, *.example.com or host:port, not {host!r}")

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from inferstream.schemas.idle_keys import check_needed
 from inferstream.schemas.units import Duration, Secret
 
 
@@ -31,3 +32,4 @@ class WebConfig(Struct, frozen=True, kw_only=True):
             raise ValueError("`token` must be printable ASCII, with no space or line break, and not empty")
         if strangers := [alias for alias in self.aliases if not re.fullmatch("0[xX][0-9a-fA-F]{40}", alias)]:
             raise ValueError(f"a key of `aliases` is 0x and 40 hexadecimal digits, not {strangers[0]!r}")
+        check_needed(self, "infer", "aliases", "wait")
