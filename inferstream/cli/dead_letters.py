@@ -113,12 +113,15 @@ def command(as_json: bool, **options: Any) -> None:
 @_reading
 def list_letters(search: "Search", as_json: bool) -> None:
     """Print a line for each dead letter."""
+    letter = None
     for letter, state in search:
         if as_json:
             click.echo(json.dumps(letter.describe(state)))
         else:
             line = "{letter}  {time}  {state:12}  {code}  {model}  id={id!s:.60}  {message}"
             click.echo(printable(line.format_map(letter.describe(state) | {"model": letter.model or "-"})))
+    if letter is None:
+        click.echo(_NONE, err=True)
 
 
 @command.command()

@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 
 from inferstream.formats import dead_letter as notes
 from inferstream.formats.base import source_of
-from inferstream.formats.headers import ERROR_HEADER, OWN_HEADERS, origin_of, read_headers
+from inferstream.formats.headers import ERROR_HEADER, origin_of, passed_on, read_headers
 from inferstream.kafka_log import Cursor
 from inferstream.schemas.encoding import DECODE, ENCODE, UNREADABLE, decoders
 from inferstream.schemas.messages import Source
@@ -120,7 +120,7 @@ def decoded(request: Any) -> dict[str, Any]:
         return None if content is None else to_builtins(json_bytes(content))
 
     value = request.value()
-    headers = [[name, text(content)] for name, content in read_headers(request) if not name.startswith(OWN_HEADERS)]
+    headers = [[name, text(content)] for name, content in passed_on(read_headers(request))]
     own = {"key": text(request.key()), "headers": headers}
     for encoding, decode in zip(("msgpack", "json"), decoders(dict[Any, Any]), strict=True):
         with suppress(*UNREADABLE, TypeError, ValueError, OverflowError):

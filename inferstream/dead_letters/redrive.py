@@ -18,7 +18,7 @@ from inferstream.errors import SetupError
 from inferstream.formats.base import source_of
 from inferstream.formats.blanks import sizes_of
 from inferstream.formats.dead_letter import FORMAT_HEADER, marks_topic
-from inferstream.formats.headers import ORIGIN_HEADER, OWN_HEADERS, read_headers
+from inferstream.formats.headers import ORIGIN_HEADER, passed_on, read_headers
 from inferstream.kafka_log import Cursor
 from inferstream.schemas.job import Headers
 from inferstream.schemas.units import KiB, MiB
@@ -118,7 +118,7 @@ class Redrive:
             return f"would overwrite newer events in the compacted topic {topic}; use `inferstream replay`"
         if (request := letter.request(cursor)) is None:
             return f"only point at records that {topic} no longer has"
-        headers = [header for header in read_headers(request) if not header[0].startswith(OWN_HEADERS)]
+        headers = passed_on(read_headers(request))
         ours = {ORIGIN_HEADER: letter.origin or str(letter.source), FORMAT_HEADER: letter.format}
         parcel = _Parcel(letter, request, headers + [(name, text.encode()) for name, text in ours.items() if text])
         return parcel if parcel.size <= facts.limit else f"are too large for {topic}; raise its max.message.bytes"

@@ -5,6 +5,7 @@ not say that of letters picked by a filter, and would expire.
 """
 
 from collections.abc import Iterator
+from contextlib import closing
 from typing import Any
 
 from msgspec import Struct
@@ -15,6 +16,7 @@ from inferstream.formats.dead_letter import marks_topic
 from inferstream.kafka_log import Log
 from inferstream.schemas.config import Config
 from inferstream.schemas.messages import Source
+from inferstream.schemas.names import unknown
 from inferstream.schemas.times import parse_span, show_time
 
 
@@ -60,6 +62,7 @@ class Search:
             raise SetupError(f"{elsewhere[0]} is not in a dead-letter topic ({', '.join(self.topics)})")
         if own := [topic for topic in filter.topics if topic in self.topics]:
             raise SetupError(f"{own[0]} holds the letters; --topic takes the topic that their requests came from")
+        self._check_names()
         self.strangers = 0
         """How many records were passed over for being no dead letters."""
 
@@ -94,6 +97,20 @@ class Search:
 
     def marks(self, topic: str) -> set[bytes]:
         return {record.key() for record in self.log.read(marks_topic(topic))}
+
+    def _check_names(self) -> None:
+        """A model or topic that the configuration no longer has must be that of some letter."""
+        models, topics = set(self.config.models), self.config.reserved_topics - set(self.topics)
+        letters = (Letter.read(record) for topic in self.topics for record in self.log.read(topic))
+        with closing(letters):
+            while not (models.issuperset(self._filter.models) and topics.issuperset(self._filter.topics)):
+                if not (letter := next(filter(None, letters), None)):
+                    break
+                models.add(letter.model)
+                topics.add(letter.source.topic)
+        for kind, names, known in ("model", self._filter.models, models), ("topic", self._filter.topics, topics):
+            if strangers := [name for name in names if name not in known]:
+                raise SetupError(f"--{kind}: {unknown(kind, strangers[0], sorted(known - {''}))}")
 
     def _named(self, topic: str) -> list[Any]:
         with self.log.cursor() as cursor:

@@ -31,6 +31,8 @@ class Format(ABC):
         self.dead_letters = config.topics.dead_letters
         self.keeps_dead_bytes = True
         """Whether a dead letter holds the record, or only points at it."""
+        self.heeds_deadlines = True
+        """Whether a request's deadline counts. If not, a wrong one is no fault."""
         hashes = {f"sha256:{model.sha256}": name for name, model in reversed(config.models.items()) if model.sha256}
         self._models = hashes | {name: name for name in config.models}
 

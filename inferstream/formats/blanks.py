@@ -3,25 +3,27 @@
 from collections.abc import Callable
 from itertools import repeat
 
-from inferstream.formats.headers import OWN_HEADERS, UNREADABLE_HEADER, marked, names_in, origin_of
+from inferstream.formats.headers import UNREADABLE_HEADER, marked, names_in, origin_of, passed_on, without_credentials
 from inferstream.schemas.job import HEADER_OVERHEAD, JOB_OVERHEAD, Headers, Job, Record
 from inferstream.schemas.messages import ABSENT, Failure, Rejected, Request
 
 
 def blank_jobs(records: list[Record], headers: list[Headers | None], model: str = "") -> list[Job]:
-    """Each has its record's key and size, and the very list of its headers unless one was ours.
+    """Each has its record's key and size, and the headers that its reply may have.
 
     Its id is where the record is in the log or, for a dead letter that was sent back, where it first was.
     """
     keys = [record.key() for record in records]
     sizes = sizes_of([record.value() or b"" for record in records], keys, headers)
     requests = [Request(ABSENT, model or None, f"{r.topic()}:{r.partition()}:{r.offset()}") for r in records]
-    jobs = list(map(Job, requests, repeat(True), sizes, repeat(model), records, keys, headers))
-    for index in marked(headers, names_in(headers)):
+    names = names_in(headers)
+    kept = without_credentials(headers, names)
+    jobs = list(map(Job, requests, repeat(True), sizes, repeat(model), records, keys, kept))
+    for index in marked(headers, names):
         job, own = jobs[index], headers[index] or []
         if UNREADABLE_HEADER in own:
             job.outcome = Failure("malformed_request", "a header's name is not UTF-8")
-        job.headers = [header for header in own if not header[0].startswith(OWN_HEADERS)]
+        job.headers = passed_on(own)
         job.request.id = origin_of(own) or job.request.id
     return jobs
 

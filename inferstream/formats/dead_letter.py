@@ -3,7 +3,14 @@
 from collections.abc import Iterator
 
 from inferstream.formats.base import Format, Reply, source_of
-from inferstream.formats.headers import ERROR_HEADER, ORIGIN_HEADER, OWN_HEADERS, UNREADABLE_HEADER, read_headers
+from inferstream.formats.headers import (
+    ERROR_HEADER,
+    ORIGIN_HEADER,
+    UNREADABLE_HEADER,
+    is_credential,
+    passed_on,
+    read_headers,
+)
 from inferstream.schemas.job import Headers, Job
 
 MESSAGE_HEADER = "inferstream-message"
@@ -14,7 +21,7 @@ SOURCE_HEADER = "inferstream-source"
 FORMAT_HEADER = "inferstream-format"
 """Which reader of that topic it failed in, where that is not our own format on a topic of `topics.requests`."""
 OMITTED_HEADER = "inferstream-omitted"
-"""What the letter lacks: `headers` whose names were not UTF-8, or the whole `record`, to which it only points."""
+"""What the letter lacks: `headers`, for being credentials or not UTF-8, or the `record`, to which it only points."""
 
 
 def marks_topic(topic: str) -> str:
@@ -35,10 +42,11 @@ def dead_letter(job: Job, format: Format) -> Iterator[Reply]:
     ours: Headers = [(name, text.encode()) for name, text in notes.items() if text]
     message = (MESSAGE_HEADER, failure.message.encode())
     original = read_headers(record)
-    headers = [header for header in original if header[0] == ORIGIN_HEADER or not header[0].startswith(OWN_HEADERS)]
-    if UNREADABLE_HEADER in original:
+    origin = [header for header in original if header[0] == ORIGIN_HEADER]
+    headers = [*passed_on(original), *origin]
+    if UNREADABLE_HEADER in original or any(is_credential(name) for name, _ in original):
         headers.append((OMITTED_HEADER, b"headers"))
-    pointer = [*(header for header in headers if header[0] == ORIGIN_HEADER), *ours, (OMITTED_HEADER, b"record")]
+    pointer = [*origin, *ours, (OMITTED_HEADER, b"record")]
     if format.keeps_dead_bytes:  # The message may quote the data, so it goes only where that may.
         yield topic, record.value(), record.key(), -1, [*headers, *ours, message]
         yield topic, record.value(), record.key(), -1, [*headers, *ours]

@@ -1,6 +1,8 @@
 """The headers of a record, read safely."""
 
 import gc
+import re
+from functools import lru_cache
 from typing import Any
 
 from inferstream.schemas.job import Headers
@@ -11,6 +13,13 @@ ORIGIN_HEADER = "inferstream-origin"
 
 UNREADABLE_HEADER = (OWN_HEADERS + "\udcff", None)
 """Stands for the headers whose names were not UTF-8. No record can have it, and none may be given it."""
+
+_CREDENTIAL = re.compile(
+    r"(authorization|authentication|cookies?|passw(or)?d|secret|credentials?|jwt|bearer|^x?(auth|token)"
+    r"|(api|access|auth|private|secret|subscription)key"
+    r"|(api|access|auth|authorization|bearer|csrf|id|jwt|private|refresh|security|session|vault|xsrf)token)$"
+)
+"""How their names end. A mere `key` or `token` is not enough, since callers find their replies by such headers."""
 
 
 def headers_of_each(records: list[Any]) -> list[Headers | None]:
@@ -34,6 +43,26 @@ def headers_of_each(records: list[Any]) -> list[Headers | None]:
 
 def read_headers(record: Any) -> Headers:
     return headers_of_each([record])[0] or []
+
+
+def is_credential(name: str) -> bool:
+    return _ends_as_credential(name[-64:])
+
+
+@lru_cache(1024)
+def _ends_as_credential(name: str) -> bool:
+    return _CREDENTIAL.search(re.sub("[^a-z]", "", name.lower())) is not None
+
+
+def passed_on(headers: Headers) -> Headers:
+    """Those that may be copied to another record: all but ours and credentials."""
+    return [header for header in headers if not (header[0].startswith(OWN_HEADERS) or is_credential(header[0]))]
+
+
+def without_credentials(headers: list[Headers | None], names: set[str]) -> list[Headers | None]:
+    """For the headers of many records, whose names are `names`."""
+    secret = set(filter(is_credential, names))
+    return [own and [header for header in own if header[0] not in secret] for own in headers] if secret else headers
 
 
 def origin_of(headers: Headers) -> str | None:

@@ -7,14 +7,23 @@ from contextlib import suppress
 from functools import lru_cache
 from itertools import chain
 from operator import call
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec.structs import replace
 
 from inferstream.formats.base import Format, Reply, source_of
 from inferstream.formats.blanks import blank_jobs, for_each, sizes_of
-from inferstream.formats.headers import ERROR_HEADER, headers_of_each, marked, names_in, origin_of, read_headers
+from inferstream.formats.deadlines import EARLIEST_MS, LATEST_MS, check_milliseconds
+from inferstream.formats.headers import (
+    ERROR_HEADER,
+    headers_of_each,
+    marked,
+    names_in,
+    origin_of,
+    read_headers,
+    without_credentials,
+)
 from inferstream.schemas.columns import attempt
 from inferstream.schemas.config import TOPIC_NAME, Config
 from inferstream.schemas.encoding import DECODE, ENCODE, UNREADABLE, decoders
@@ -29,6 +38,8 @@ MAX_META_DEPTH = 100
 _ROUTING = _REPLY_TOPIC, _REPLY_PARTITION = "kafka_replyTopic", "kafka_replyPartition"  # Spring Kafka's
 _READ_REQUEST = decoders(Request)
 _UNUSUAL = Request(ABSENT)
+_MILLISECONDS = msgspec.Meta(ge=EARLIEST_MS, lt=LATEST_MS)
+_USUAL_DEADLINE = "deadline_ms", Annotated[int, _MILLISECONDS] | Annotated[float, _MILLISECONDS] | None, None
 _READ_FIELDS = decoders(dict[str, msgspec.Raw])
 _READ_RAW = decoders(msgspec.Raw)
 _SALVAGED = {"id": decoders(str | int), "model": decoders(str), "reply_to": decoders(str)}
@@ -51,7 +62,7 @@ class NativeFormat(Format):
         self._allows = lru_cache(4096)(self._is_allowed)
         literal: Any = Literal
         model = ("model", literal[tuple(config.models) or None], default_model)
-        self._read_usual = decoders(msgspec.defstruct("Usual", [model], bases=(Request,)))
+        self._read_usual = decoders(msgspec.defstruct("Usual", [model, _USUAL_DEADLINE], bases=(Request,)))
 
     def read(self, records: list[Record]) -> list[Job]:
         """Does for all usual records together what `_read_any` does for one of any kind, at a tenth of the cost."""
@@ -60,8 +71,8 @@ class NativeFormat(Format):
         are_json = [_MEANS_JSON[value[0]] for value in values]
         requests = attempt(call, [self._read_usual[is_json] for is_json in are_json], values, otherwise=_UNUSUAL)
         models: list[Any] = [request.model for request in requests]
-        jobs = list(map(Job, requests, are_json, sizes_of(values, keys, headers), models, records, keys, headers))
-        names = names_in(headers)
+        names, sizes = names_in(headers), sizes_of(values, keys, headers)
+        jobs = list(map(Job, requests, are_json, sizes, models, records, keys, without_credentials(headers, names)))
         for index in marked(headers, names):
             jobs[index].model = ""
         largest, is_routed = self.config.limits.record, not names.isdisjoint(_ROUTING)
@@ -81,7 +92,7 @@ class NativeFormat(Format):
             jobs[index] = self._read_any(job.record)
         return jobs
 
-    def parse(self, job: Job, value: bytes | None) -> None:
+    def parse(self, job: Job, value: bytes | None, *, heeds_deadline: bool = True) -> None:
         """Fills a blank job from a request's bytes, or raises `Rejected` after keeping what its error event needs."""
         if not value:
             raise Rejected("malformed_request", f"the request is {'null' if value is None else 'empty'}")
@@ -97,10 +108,12 @@ class NativeFormat(Format):
             raise error if isinstance(error, Rejected) else _malformed(error, value, is_json) from None
         request.id = job.request.id if request.id is None else request.id
         request.model = request.model or self._default_model
+        request.deadline_ms = request.deadline_ms if heeds_deadline else None
         job.request, job.is_json = request, is_json
         if request.model is None:
             raise Rejected("malformed_request", "the field `model` is missing")
         self.resolve(job)
+        check_milliseconds("`deadline_ms`", request.deadline_ms)
 
     def result(self, job: Job) -> Reply:
         request: Any = job.request
@@ -137,9 +150,8 @@ class NativeFormat(Format):
         return jobs[0]
 
     def _read_value(self, job: Job) -> None:
-        self.parse(job, job.record.value())
-        if origin_of(read_headers(job.record)):
-            job.request.deadline_ms = None
+        is_redriven = bool(origin_of(read_headers(job.record)))
+        self.parse(job, job.record.value(), heeds_deadline=self.heeds_deadlines and not is_redriven)
 
     def _route(self, job: Job) -> None:
         """Decides where the reply goes, even for a request that has failed."""

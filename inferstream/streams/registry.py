@@ -31,7 +31,7 @@ from inferstream.schemas.source_config import RegistryConfig
 _PATIENCE_SECONDS = 0.25
 """How long the reader waits for a schema before it turns to other partitions."""
 _REFUSAL_SECONDS = 10
-_NO_SUCH_SCHEMA = 40403
+_NO_SUCH_SUBJECT, _NO_SUCH_SCHEMA = 40401, 40403
 
 Reader = Callable[[bytes], Any]
 
@@ -42,6 +42,8 @@ class RegistryDeserializer:
     def __init__(self, config: RegistryConfig, kind: str, names: frozenset[str] | None = None) -> None:
         """Of an event's fields, those that are not among `names` may be left out."""
         options: dict[str, Any] = {"url": str(config.url), "timeout": 5, "max.retries": 0, **config.options}
+        if config.password and not config.username:
+            raise SetupError("schema_registry: `password` does nothing without `username`")
         if config.username:
             options["basic.auth.user.info"] = f"{config.username}:{config.password or ''}"
         try:
@@ -60,9 +62,9 @@ class RegistryDeserializer:
             self._frame = self._identify(value)[0]
         return self._readers[self._frame](value[len(self._frame) :])
 
-    def read(self, value: bytes) -> Any:
+    def read(self, value: bytes, topic: str) -> Any:
         frame, schema = self._identify(value)
-        read = self._readers.get(frame) or self._await(frame, schema)
+        read = self._readers.get(frame) or self._await(frame, schema, f"{topic}-value")
         try:
             return read(value[len(frame) :])
         except Exception as error:  # Avro's decoder raises whatever the bytes lead it to.
@@ -76,13 +78,13 @@ class RegistryDeserializer:
         except Exception:
             raise Rejected("malformed_request", "the event does not begin with a Schema Registry id") from None
 
-    def _await(self, frame: bytes, schema: SchemaId) -> Reader:
+    def _await(self, frame: bytes, schema: SchemaId, subject: str) -> Reader:
         # Refusals are kept for as long as look-ups go on, or records that are offered again might never all be read.
         if time.monotonic() - self._asked_at > _REFUSAL_SECONDS or len(self._lookups) > 100_000:
             self._lookups = {key: lookup for key, lookup in self._lookups.items() if not lookup.done()}
         if frame not in self._lookups:
             is_idle = all(lookup.done() for lookup in list(self._lookups.values())[-1:])
-            self._lookups[frame] = self._thread.submit(self._look_up, schema)
+            self._lookups[frame] = self._thread.submit(self._look_up, schema, subject)
             wait([self._lookups[frame]], _PATIENCE_SECONDS if is_idle else 0)
             self._asked_at = time.monotonic()
         if not self._lookups[frame].done():
@@ -92,10 +94,10 @@ class RegistryDeserializer:
         self._readers[frame] = self._lookups.pop(frame).result()
         return self._readers[frame]
 
-    def _look_up(self, wanted: SchemaId) -> Reader:
+    def _look_up(self, wanted: SchemaId, subject: str) -> Reader:
         name = f"schema {wanted.id or wanted.guid}"
         try:
-            schema = self._fetch(wanted)
+            schema = self._fetch(wanted, subject)
         except SchemaRegistryError as error:
             if error.error_code == _NO_SUCH_SCHEMA:
                 raise Rejected("malformed_request", f"the Schema Registry has no {name}") from None
@@ -112,19 +114,28 @@ class RegistryDeserializer:
             reason = "the registry gives it as text only, not serialized" if is_text else error
             raise Rejected("malformed_request", f"{name} cannot be used: {reason}") from None
 
-    def _fetch(self, wanted: SchemaId) -> Any:
+    def _fetch(self, wanted: SchemaId, subject: str) -> Any:
         """Also fetches all that the schema refers to. The client keeps them, so parsing makes no call."""
         client, form = self.client, "serialized" if self._kind == "PROTOBUF" else None
         if wanted.id is None:
             schemas: list[Any] = [client.get_schema_by_guid(str(wanted.guid), form)]
         else:
-            schemas = [client.get_schema(wanted.id, None, form)]
+            schemas = [self._by_id(wanted.id, subject, form)]
         for schema in schemas:
             for reference in schema.references or ():
                 found = client.get_version(reference.subject, reference.version, True, form).schema
                 if found not in schemas:
                     schemas.append(found)
         return schemas[0]
+
+    def _by_id(self, id: int, subject: str, form: str | None) -> Any:
+        """Each context numbers its schemas anew, and the subject tells the registry which is meant."""
+        try:
+            return self.client.get_schema(id, subject, form)
+        except SchemaRegistryError as error:
+            if error.error_code not in (_NO_SUCH_SUBJECT, _NO_SUCH_SCHEMA):
+                raise
+        return self.client.get_schema(id, None, form)  # Producers may name subjects after their records.
 
     # The deserializers have no public way to give a schema with its references resolved.
 

@@ -43,7 +43,9 @@ def test_an_event_gives_its_numbers_or_names_the_first_field_that_is_none(event,
     c = event["n"].get("c")
     fields = {"a": event["a"], "n.b": event["n"]["b"], "n.c": 7 if c is None else c}
     assert json.loads(bytes(job.request.meta)) == {"a": event["a"], "z": event.get("z")}
-    if bad := [path for path, value in fields.items() if not isinstance(value, int | float)]:
+    if event["a"] is event["n"]["b"] is c is None:
+        assert "none of its features" in job.outcome.message
+    elif bad := [path for path, value in fields.items() if not isinstance(value, int | float)]:
         assert f"the field '{bad[0]}'" in job.outcome.message
     else:
         a, b, c = (value + 0 for value in fields.values())
@@ -206,3 +208,14 @@ def test_sources_may_share_a_topic_and_feed_each_other(start):
     sources = {"a": first, "b": first, "c": SOURCE | {"topic": "out", "to": "end"}}
     config = configure(sources=sources, topics={"allowed_replies": ["*"]}, formats={"mlserver": {}})
     assert list(filter(config.allows_reply_to, ["in", "out", "dead", "mlserver-input", "other"])) == ["other"]
+
+
+@pytest.mark.parametrize("kind", ["json", "msgpack"])
+def test_a_lone_feature_may_be_null_but_not_absent(kind):
+    source = make_source(value=kind, input={"x": "after.a"}, missing=7)
+    dumps, loads = (
+        (lambda event: json.dumps(event).encode(), json.loads) if kind == "json" else (msgpack.packb, msgpack.unpackb)
+    )
+    assert loads(bytes(read(source, dumps({"after": {"a": None}})).request.input)) == {"x": [7]}
+    for after in None, {}:
+        assert "none of its features" in read(source, dumps({"after": after})).outcome.message

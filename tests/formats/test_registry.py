@@ -218,3 +218,30 @@ def test_only_the_registrys_own_word_fails_an_event(status, body, reason):
             time.sleep(0.01)
     assert reason in message
     assert "hunter2" not in message
+
+
+@pytest.mark.parametrize("has_subject", [True, False])
+def test_an_id_is_looked_up_in_the_context_of_the_topics_subject(has_subject):
+    """Apicurio has no contexts. In Confluent's registry, id 1 may be another schema in each."""
+
+    class Registry(BaseHTTPRequestHandler):
+        def do_GET(self):
+            is_named = "subject=in-value" in self.path
+            fields = [{"name": name, "type": "int"} for name in ("ab" if is_named == has_subject else "ba")]
+            body = {"schema": json.dumps({"type": "record", "name": "Event", "fields": fields})}
+            is_refused = is_named and not has_subject
+            self.send_response(404 if is_refused else 200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"error_code": 40403, "message": ""} if is_refused else body).encode())
+
+    with HTTPServer((HOST, 0), Registry) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        source = make_source({"schema_registry": {"url": f"http://{HOST}:{server.server_port}"}}, value="avro")
+
+        def read():
+            with suppress(NotNow):
+                return source.read([record(b"\0\0\0\0\1\2\4")])
+
+        (job,) = wait_for(read)
+        server.shutdown()
+    assert json.loads(bytes(job.request.input)) == {"x": [1, 2]}

@@ -171,7 +171,7 @@ def test_a_transform_may_skip_or_fail_one_event(sources):
     for event in ({"kind": "refund"}, {"card": "x"}, {"card": "7"}, {"kind": "refund"}):
         last = sources.send("custom", event, key=b"k")
     failed, scored = sources.next("custom", 2)
-    assert "ValueError: invalid literal" in failed["error"]["message"]
+    assert "invalid literal" in failed["error"]["message"]
     assert scored["output"]["total"]["data"] == [10]
     service = sources.service
 

@@ -149,8 +149,8 @@ def test_a_body_may_be_chunked_or_compressed(worker):
         (times(["a"]), 422, "invalid_input"),
         (times([666]), 500, "inference_failed"),
         (times([1], model="absent"), 503, "model_unavailable"),
-        (times([1], deadline_ms=1), 504, "deadline_exceeded"),
-        (times([1], model="absent", deadline_ms=1), 504, "deadline_exceeded"),
+        (times([1], deadline_ms=10**12), 504, "deadline_exceeded"),
+        (times([1], model="absent", deadline_ms=10**12), 504, "deadline_exceeded"),
     ],
 )
 def test_errors_have_fitting_statuses(worker, request_, status, code):
@@ -309,6 +309,6 @@ def test_a_token_guards_every_route_and_a_stop_answers_every_call(deploy, folder
         waiting = pool.submit(infer, worker, times([1]), right)
         time.sleep(0.2)
         worker.send_signal()
-        wait_for(lambda: infer(worker, times([1], deadline_ms=1), right).status == 503)
+        wait_for(lambda: infer(worker, times([1], deadline_ms=10**12), right).status == 503)
     assert (under_way.result().status, waiting.result().status, worker.wait_exit()) == (200, 503, 0)
     assert "open-sesame" not in worker.output()

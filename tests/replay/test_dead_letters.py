@@ -57,7 +57,7 @@ def test_letters_are_inspected_and_redriven_once(deploy, models):
     assert "no dead letter at" in letters("show", "0:999", status=1).stderr
     assert "not in a dead-letter topic" in letters("redrive", "mistyped:0:0", status=1).stderr
     assert "holds the letters" in letters("redrive", "--topic", service.dead_topic, status=1).stderr
-    assert "no such dead letters" in letters("redrive", "--model", "mistyped", "--dry-run").stderr
+    assert "no such dead letters" in letters("redrive", "--code", "not_found", "--dry-run").stderr
     assert "`show` takes no --json" in letters("--json", "show", "0:0", status=2).stderr
 
     assert "Would re-drive 1 " in call(service, *redrive, "--dry-run").stdout

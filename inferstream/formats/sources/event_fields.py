@@ -16,6 +16,7 @@ from inferstream.schemas.signature import TensorSpec
 from inferstream.schemas.source_config import SourceConfig, paths_in
 
 _KINDS: dict[type, str] = {str: "text", bytes: "bytes", dict: "an object"}
+_LACKING = object()
 
 
 def steps_of(path: str) -> tuple[str, ...]:
@@ -46,6 +47,7 @@ class Fields:
     def __init__(self, source: SourceConfig, *, takes_tensors: bool) -> None:
         self._source, self._takes_tensors, self._stand_ins = source, takes_tensors, source.stand_ins
         self._steps = {path: steps_of(path) for path in source.paths}
+        self._features = list(dict.fromkeys(source.features))
         self._is_json = source.value != "msgpack"
         self._vectors = {
             name: itemgetter(*paths)
@@ -77,9 +79,21 @@ class Fields:
     def meta(self, event: Any) -> dict[str, Any]:
         return {path: self._get(event, path) for path in self._source.keep}
 
+    def has(self, event: Any, path: str) -> bool:
+        """Whether the field is there, if only as null."""
+        return self._get(event, path, _LACKING) is not _LACKING
+
     def input(self, event: Any) -> dict[str, Any]:
+        if self._stand_ins and self._lacks_all(event):
+            raise Rejected("invalid_input", f"the event has none of its features, such as {self._features[0]!r}")
         read = self._tensor if self._takes_tensors else self._gather
         return {name: read(event, name, paths) for name, paths in self._source.input.items()}
+
+    def _lacks_all(self, event: Any) -> bool:
+        """Stand-ins alone would be scored as if they said something. A lone feature may be null, to have any use."""
+        if len(self._features) == 1:
+            return not self.has(event, self._features[0])
+        return all(self._get(event, path) is None for path in self._features)
 
     def _tensor(self, event: Any, name: str, paths: Any) -> Any:
         if get := self._vectors.get(name):
@@ -116,14 +130,14 @@ class Fields:
         found, wanted = _KINDS.get(kind, f"a {kind.__name__}"), "numbers" if name in self.numeric else "numbers or text"
         raise Rejected("invalid_input", f"the field {path!r} holds {found}, but the input {name!r} takes {wanted}")
 
-    def _get(self, value: Any, path: str) -> Any:
+    def _get(self, value: Any, path: str, default: Any = None) -> Any:
         for step in self._steps[path]:
             if type(value) is dict:
-                value = value.get(step)
+                value = value.get(step, default)
             elif type(value) is list and step.isdecimal() and int(step) < len(value):
                 value = value[int(step)]
             else:
-                return None
+                return default
         return value
 
 

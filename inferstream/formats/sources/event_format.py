@@ -5,6 +5,8 @@ import logging
 import time
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any, Protocol
 
 import msgspec
@@ -15,16 +17,18 @@ from inferstream.errors import SetupError
 from inferstream.formats.base import Reply, value_of
 from inferstream.formats.blanks import blank_jobs
 from inferstream.formats.dead_letter import FORMAT_HEADER
-from inferstream.formats.headers import headers_of_each, names_in, origin_of
+from inferstream.formats.deadlines import check_milliseconds
+from inferstream.formats.headers import headers_of_each, marked, names_in, origin_of
 from inferstream.formats.native import NativeFormat
 from inferstream.formats.sources.event_fields import Fields, misfit, tensor_for_json
 from inferstream.formats.sources.json_numbers import number_reader
+from inferstream.formats.sources.unmatched import SAMPLE, UnmatchedPaths
 from inferstream.schemas.columns import attempt
 from inferstream.schemas.config import Config
 from inferstream.schemas.encoding import ENCODE, UNREADABLE, decoders
 from inferstream.schemas.inputs import GenerationInput, ImageInput, ImageOrTextInput, PaintingInput, TextInput
 from inferstream.schemas.job import Headers, Job, Record
-from inferstream.schemas.messages import ABSENT, Failure, Rejected, Request
+from inferstream.schemas.messages import ABSENT, Failure, Rejected, Request, failure_from
 from inferstream.schemas.names import explain, unknown
 from inferstream.schemas.signature import Signature
 
@@ -33,7 +37,6 @@ log = logging.getLogger(__name__)
 _SCHEMA_ID_BYTES, _SCHEMA_ID_HEADER = 5, "__value_schema_id"
 """Confluent's serializers put the schema's id before the value, or in this header."""
 _TOMBSTONE = object()
-_TOO_OLD = Failure("deadline_exceeded", "the event is older than the source's `max_age`")
 _PROMPTS: dict[str, Any] = {"text_generation": GenerationInput, "text_to_image": PaintingInput}
 _MAY_QUOTE_DATA = ("invalid_input", "not_found", "inference_failed", "invalid_output", "model_unavailable")
 
@@ -41,7 +44,7 @@ _MAY_QUOTE_DATA = ("invalid_input", "not_found", "inference_failed", "invalid_ou
 class Deserializer(Protocol):
     """Gives the event in a record's value as dicts and lists."""
 
-    def read(self, value: bytes) -> Any:
+    def read(self, value: bytes, topic: str) -> Any:
         """Raises `Rejected` or `NotNow`."""
 
     def read_known(self, value: bytes) -> Any:
@@ -72,10 +75,12 @@ class SourceFormat(NativeFormat):
         self._max_age_ms = None if source.max_age is None else source.max_age * 1000
         self._fields = Fields(source, takes_tensors=self._takes_tensors)
         self._decode = (
-            deserialize.read if deserialize else decoders(Any if transform else self._fields.schema)[self._is_json]
+            partial(deserialize.read, topic=source.topic)
+            if deserialize
+            else decoders(Any if transform else self._fields.schema)[self._is_json]
         )
         self._decode_known = deserialize.read_known if deserialize else self._decode
-        self._transform, self._logged = transform, set[type]()
+        self._transform, self._unmatched = transform, UnmatchedPaths(name, source, self._fields)
         is_plain = source.value == "json" and source.input and self._takes_tensors
         self._read_parts = (number_reader(source) if is_plain else None) or self._read_fields
 
@@ -112,15 +117,18 @@ class SourceFormat(NativeFormat):
                 request, job.is_json = job.request, self._is_json
                 request.version, request.params = source.version, self._params
                 request.deadline_ms = self._deadline(job.record)
-        if self._transform or source.is_bare or _SCHEMA_ID_HEADER in names_in(headers):
+        if self._unmatched.paths:
+            self._look_for_paths(jobs[:SAMPLE], headers)
+        names = names_in(headers)
+        if self._transform or source.is_bare or _SCHEMA_ID_HEADER in names:
             return [job for job, own in zip(jobs, headers, strict=True) if self._read_event(job, own or [], now)]
         largest = self.config.limits.record
         values = [
-            job.record.value()
-            if job.headers is own and job.size <= largest and now <= (job.request.deadline_ms or now)
-            else None
-            for job, own in zip(jobs, headers, strict=True)
+            job.record.value() if job.size <= largest and now <= (job.request.deadline_ms or now) else None
+            for job in jobs
         ]
+        for index in marked(headers, names):
+            values[index] = None
         answered = []
         for job, own, parts in zip(jobs, headers, attempt(self._read_parts, values, otherwise=None), strict=True):
             if parts:
@@ -154,6 +162,13 @@ class SourceFormat(NativeFormat):
             return None
         return timestamp + self._max_age_ms
 
+    def _look_for_paths(self, jobs: list[Job], headers: list[Headers | None]) -> None:
+        for job, own in zip(jobs, headers, strict=False):
+            if self._unmatched.paths:
+                with suppress(Rejected):
+                    self._unmatched.see(self._event(job, own or []))
+        self._unmatched.report()
+
     def _read_fields(self, value: bytes) -> tuple[Raw, Any, Raw]:
         """A usual event's input, id and meta."""
         event, fields, encode = self._decode_known(value), self._fields, ENCODE[self._is_json]
@@ -170,10 +185,11 @@ class SourceFormat(NativeFormat):
         job.headers = [header for header in job.headers or () if header[0] != _SCHEMA_ID_HEADER]
         if value is None:
             job.outcome = _TOMBSTONE if job.key is not None else Failure("malformed_request", "the event is null")
-        elif request.deadline_ms and request.deadline_ms < now_ms:
-            job.outcome = _TOO_OLD
         else:
             try:
+                if request.deadline_ms and request.deadline_ms < now_ms:
+                    check_milliseconds("the record's timestamp", job.record.timestamp()[1])
+                    raise Rejected("deadline_exceeded", "the event is older than the source's `max_age`")
                 if not self._fill(request, self._event(job, headers)):
                     return False
             except Rejected as rejection:
@@ -231,13 +247,20 @@ class SourceFormat(NativeFormat):
         try:
             return transform(event[self.source.value] if self.source.is_bare else event)
         except (Exception, SystemExit) as error:
-            if type(error) not in self._logged:
-                self._logged.add(type(error))
-                details = None if self.source.pointer_only else error
-                log.warning(
-                    "The transform of %s raised its first %s", self._key, type(error).__name__, exc_info=details
-                )
-            raise Rejected("invalid_input", f"the transform raised {self._describe(error)}") from None
+            failure = self._failure_from(error)
+        raise Rejected(failure.code, failure.message, retryable=failure.retryable)
+
+    def _failure_from(self, error: Any) -> Failure:
+        origin = f"the transform of {self._key}"
+        if not self.source.pointer_only:
+            return failure_from(error, "invalid_input", origin)
+        message = (
+            f"{origin} raised {type(error).__name__}"  # Its words may quote the event, so not even the log has them.
+        )
+        if isinstance(error, ValueError | Rejected):
+            return replace(failure_from(error, "invalid_input"), message=message)
+        log.error("%s", message)
+        return Failure("inference_failed", message, retryable=True)
 
     def _describe(self, error: BaseException) -> str:
         return type(error).__name__ if self.source.pointer_only else f"{type(error).__name__}: {error}"

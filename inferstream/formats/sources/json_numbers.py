@@ -56,7 +56,7 @@ def number_reader(source: SourceConfig) -> Callable[[bytes], tuple[Raw, Any, Raw
         numbers = get_features(event)
         input = encode({sole: numbers[span]}) if len(spans) == 1 else encode_input(numbers)
         if input.translate(None, _NUMERAL) != skeleton:
-            if stand_ins:
+            if stand_ins and any(raw != _NULL for raw in numbers[: len(features)]):
                 numbers = [fallback if raw == _NULL else raw for raw, fallback in zip(numbers, fallbacks, strict=False)]
                 input = encode_input(numbers)
             input = input.replace(b"true", b"1").replace(b"false", b"0")
