@@ -51,7 +51,7 @@ def command() -> None:
 @click.option("--image-input", is_flag=True, help="Take UINT8 pixels, and scale and normalise them in the engine.")
 @click.option("--mean", type=_numbers, metavar="R,G,B", help="For --image-input: subtracted from values in 0..1.")
 @click.option("--std", type=_numbers, metavar="R,G,B", help="For --image-input: what they are then divided by.")
-@click.option("--verify/--no-verify", default=None, help="Check a rewritten graph with onnxruntime.  [default: verify]")
+@click.option("--verify/--no-verify", default=None, help="Check batching and rewrites.  [default: verify]")
 @click.option("--optimization-level", type=int, metavar="0-5", help="How long to search for fast kernels.")
 @click.option("--workspace", metavar="SIZE", help="The limit of the workspace memory pool, such as 2GiB.")
 @click.option("--timing-cache", metavar="FILE", help="Kernel timings to load, add to and save.")

@@ -10,6 +10,7 @@ import msgspec
 
 from inferstream.config import inline_toml, toml_key
 from inferstream.engines.files import sha256
+from inferstream.engines.idle import refuse_idle
 from inferstream.engines.interface import Interface
 from inferstream.engines.recipe import Recipe, amend
 from inferstream.engines.repository import LABELS, MANIFEST, Entry, Manifest, Origin, locked
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from inferstream.engines.compilers import Compiler
 
 Target = Literal["tensorrt", "rtx", "cpu"]
+
+_HALF_REVISION = 1  # Raise it when a change to the conversion should replace what earlier releases built.
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,7 @@ def build(
     if keep is not None and keep < 1:
         raise SetupError("keep must be at least 1")
     recipe, watcher = amend(recipe or Recipe(), {}), watcher or Watcher()
+    refuse_idle(recipe, on_cpu=target == "cpu")
     try:
         return _Build(_compiler(model, recipe, target, watcher), Entry(repository, name), keep).run()
     except ModuleNotFoundError as error:
@@ -101,15 +105,16 @@ class _Build:
         builder = {key: value for key, value in recipe.pop("builder", {}).items() if "timing_cache" not in key}
         recipe |= {"builder": builder} if builder else {}
         code = {path.name: sha256(path) for path in compiler.code}
-        self.origin = Origin(compiler.source.sha256, compiler.name, compiler.gpu, recipe, code)
+        revision = _HALF_REVISION if compiler.recipe.fp16 else 0
+        self.origin = Origin(compiler.source.sha256, compiler.name, compiler.gpu, recipe, code, revision)
 
     def run(self) -> Built:
         compiler, source, entry = self.compiler, self.compiler.source, self.entry
+        interface = compiler.load()  # first, since the version that is there may have skipped the checks
         if entry.path.exists():
             with locked(entry.path.parent):
                 if built := self._reuse():
                     return built
-        interface = compiler.load()
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
             labels = None
@@ -143,7 +148,7 @@ class _Build:
         beside = self._kept(served[:-1])
         entry.check_beside(beside, newest.interface, newest.files.get(LABELS))
         entry.serve([*beside, served[-1]], self.compiler.recipe.triton)
-        return self._built(newest, reused=True)
+        return self._built(msgspec.structs.replace(newest, task=self.compiler.source.task()), reused=True)
 
     def _built(self, manifest: Manifest, *, reused: bool) -> Built:
         entry, served = self.entry, self.entry.served()

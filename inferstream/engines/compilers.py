@@ -32,17 +32,29 @@ class Compiler(ABC):
         self.source, self.recipe, self.watcher = source, recipe, watcher
 
     def load(self) -> Interface:
-        model, recipe = self.source.model, self.recipe
-        profiles = resolve_profiles(model, recipe)
-        fix_axes(model, profiles)
-        outputs = infer_outputs(model, recipe.max_batch > 0)
+        source, recipe = self.source, self.recipe
+        profiles = resolve_profiles(source.model, recipe)
+        fix_axes(source.model, profiles)
+        outputs = infer_outputs(source.model, recipe.max_batch > 0)
+        rewrite = None
         if recipe.fp16 or recipe.image_input:
-            from inferstream.engines.rewrites import rewrite  # nothing else needs onnxruntime
+            from inferstream.engines.rewrites import Rewrite  # only rewrites and checks need onnxruntime
 
             with self.watcher.phase("Rewriting the graph"):
-                model, profiles = rewrite(self.source, recipe, profiles)
+                rewrite = Rewrite(source, recipe, profiles)
         with self.watcher.phase("Reading the graph"):
-            return self._load(model, profiles, outputs)
+            model, ranges = (rewrite.model, rewrite.profiles) if rewrite else (source.model, profiles)
+            interface = self._load(model, ranges, outputs)
+        # Rows come first, since the rewrite's check may advise --no-verify.
+        if recipe.verifies and recipe.max_batch > 1:
+            from inferstream.engines.rows import check_rows
+
+            with self.watcher.phase("Checking that rows stay apart"):
+                check_rows(source, recipe.max_batch, profiles[0])
+        if recipe.verifies and rewrite:
+            with self.watcher.phase("Checking the rewrite"):
+                rewrite.check()
+        return interface
 
     @abstractmethod
     def _load(self, model: onnx.ModelProto, profiles: list[Ranges], outputs: Outputs) -> Interface: ...
@@ -66,8 +78,6 @@ class CpuCompiler(Compiler):
         domains = {*_RUNTIME_DOMAINS, *(function.domain for function in model.functions)}
         if strangers := {f"{node.domain}.{node.op_type}" for node in model.graph.node if node.domain not in domains}:
             raise SetupError(f"onnxruntime lacks the operator {min(strangers)}; export the model without it")
-        if self.recipe.builder.given():
-            self.watcher.note("The builder options are for TensorRT, and do not apply on the CPU.")
         self._model = model
         return Interface(PYTHON, self.recipe.max_batch, inputs, ports, profiles)
 

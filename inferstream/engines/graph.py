@@ -1,6 +1,7 @@
 """Reads, describes and writes ONNX files."""
 
 import ast
+import re
 from collections.abc import Iterable, Iterator
 from math import prod
 from pathlib import Path
@@ -59,8 +60,13 @@ class Source:
 
     def task(self) -> dict[str, Any]:
         """The keys of the model's table in `inferstream.toml` that follow from its exporter's conventions."""
-        is_yolo = self.metadata.get("description", "").startswith("Ultralytics YOLO")
-        return _ULTRALYTICS_TASKS.get(self.metadata.get("task", ""), {}) if is_yolo else {}
+        description, task = self.metadata.get("description", ""), self.metadata.get("task", "")
+        # RT-DETR's head, which may sit on a YOLO's body, gives the shape of a YOLO's with another meaning.
+        is_detr = "rtdetr" in f"{description.partition(' model')[0]} {self.metadata.get('head')}".lower()
+        if is_detr or not description.startswith("Ultralytics YOLO"):
+            return {}
+        has_no_visibility = re.search(r",\s*2\W*$", self.metadata.get("kpt_shape", ""))
+        return _ULTRALYTICS_TASKS.get(task, {}) | ({"keypoint_values": 2} if has_no_visibility else {})
 
     def labels(self) -> list[str]:
         """Class names from the metadata: a list, or a map from index to name as Ultralytics writes it."""
@@ -111,6 +117,10 @@ def inputs_of(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
     """What a caller must supply; older exporters list the weights as inputs too."""
     weights = {tensor.name for tensor in model.graph.initializer}
     return [value for value in model.graph.input if value.name not in weights]
+
+
+def has_half_weights(model: onnx.ModelProto) -> bool:
+    return any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in model.graph.initializer)
 
 
 def with_bodies(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:

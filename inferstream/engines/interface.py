@@ -30,6 +30,9 @@ class Range(Struct, frozen=True):
     def covers(self, other: "Range") -> bool:
         return all(a <= b for a, b in zip(self.min + other.max, other.min + self.max, strict=True))
 
+    def overlaps(self, other: "Range") -> bool:
+        return all(a <= b for a, b in zip(self.min + other.min, other.max + self.max, strict=True))
+
     def __str__(self) -> str:
         axes = zip(self.min, self.max, strict=True)
         return "x".join(str(low) if low == high else f"{low}:{high}" for low, high in axes)

@@ -10,6 +10,7 @@ from inferstream.engines.recipe import Serving
 
 PLAN, PYTHON = "tensorrt", "python"
 _BOUNDS, _SHA256 = "inferstream.bounds", "inferstream.sha256."
+_SMALL_BATCH = 16
 
 _GENERATED = ("platform", "input", "output", "version_policy", "instance_group", "dynamic_batching", "model_warmup")
 
@@ -42,7 +43,7 @@ def configure(config: Any, name: str, interface: Interface, versions: dict[int, 
         if interface.dla_core is not None:
             group.secondary_devices.add(kind="KIND_NVDLA", device_id=interface.dla_core)
         if serving.cuda_graphs or config.optimization.cuda.graphs:
-            config.optimization.cuda.graphs = serving.cuda_graphs
+            _capture(config.optimization.cuda, serving.cuda_graphs, interface.max_batch)
     if interface.max_batch > 1:
         config.dynamic_batching.max_queue_delay_microseconds = round(serving.queue_delay * 1e6)
 
@@ -71,6 +72,15 @@ def fits(config: Any, interface: Interface, version: int, digest: str) -> bool:
         return config.backend, tensors, config.parameters.get(f"{_SHA256}{version}")
 
     return bool(outline(config) == outline(own) and config.max_batch_size <= own.max_batch_size)
+
+
+def _capture(cuda: Any, is_on: bool, max_batch: int) -> None:
+    """A graph serves one batch size, and beside its batcher Triton would capture only 1 and the largest."""
+    cuda.graphs = is_on
+    if not any(spec.input for spec in cuda.graph_spec):  # Those with shapes were written by hand.
+        del cuda.graph_spec[:]
+        for size in sorted({*range(1, min(max_batch, _SMALL_BATCH) + 1), max_batch}) if is_on and max_batch else []:
+            cuda.graph_spec.add(batch_size=size)
 
 
 def _datatype(port: Port) -> str:

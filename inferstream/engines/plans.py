@@ -15,6 +15,7 @@ from inferstream.engines.graph import Axis, Source, inputs_of, unbatchable
 from inferstream.engines.interface import DYNAMIC, Interface, Port, Ranges
 from inferstream.engines.nvidia import find_gpu, import_tensorrt, log_of, progress_monitor, require_gpu
 from inferstream.engines.pbtxt import PLAN
+from inferstream.engines.profiles import refuse_overlap
 from inferstream.engines.recipe import Profile, Recipe
 from inferstream.engines.repository import locked
 from inferstream.engines.watcher import Watcher
@@ -41,6 +42,7 @@ class PlanCompiler(Compiler):
                 raise SetupError(f"builder.{name}: {self.name} ignores this option; leave it out")
 
     def _load(self, model: onnx.ModelProto, profiles: list[Ranges], outputs: Outputs) -> Interface:
+        refuse_overlap(self.recipe, profiles)
         self.log.clear()
         try:
             builder = self.trt.Builder(self.log.logger)

@@ -1,5 +1,7 @@
 """Gives every dynamic axis of a graph's inputs a range, from what the recipe says of some of them."""
 
+from itertools import combinations
+
 import onnx
 
 from inferstream.engines.graph import Axis, axes_of, inputs_of
@@ -11,6 +13,21 @@ from inferstream.errors import SetupError
 def resolve_profiles(model: onnx.ModelProto, recipe: Recipe) -> list[Ranges]:
     inputs = {value.name: _sample_axes(value, recipe.max_batch) for value in inputs_of(model)}
     return [_resolve(inputs, profile, recipe.max_batch) for profile in recipe.profiles or [Profile()]]
+
+
+def refuse_overlap(recipe: Recipe, profiles: list[Ranges]) -> None:
+    """Triton picks among profiles that fit by a distance which pairs each axis with the one before it.
+
+    Only its term for the batch is right, so that is all that overlapping profiles may differ in.
+    """
+    batches = [profile.opt_batch or recipe.max_batch for profile in recipe.profiles]
+    for (first, one), (second, other) in combinations(enumerate(profiles), 2):
+        differ_in_batch = batches[first] != batches[second] and all(one[n].opt == other[n].opt for n in one)
+        if all(one[name].overlaps(other[name]) for name in one) and not differ_in_batch:
+            raise SetupError(
+                f"profiles {first} and {second} overlap, and Triton would not pick the nearer; "
+                "give them ranges that do not, as in 1:64 and 65:256"
+            )
 
 
 def fix_axes(model: onnx.ModelProto, profiles: list[Ranges]) -> None:

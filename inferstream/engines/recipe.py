@@ -14,7 +14,7 @@ from inferstream.schemas.units import Duration, Size
 
 
 class Profile(Struct, frozen=True, kw_only=True):
-    """A range of input shapes that the engine is tuned for. Triton gives each batch to the nearest that fits."""
+    """A range of input shapes that the engine is tuned for. Two may overlap only to differ in `opt_batch`."""
 
     shapes: dict[str, str] = {}
     """By input, without the batch axis: `{ images = "3x640x640" }`. An axis may be `MIN:MAX` or `MIN:OPT:MAX`."""
@@ -53,7 +53,7 @@ class Serving(Struct, frozen=True, kw_only=True):
     warmup: bool = True
     """Run each profile once, on zeros, before a version takes traffic."""
     cuda_graphs: bool = False
-    """Capture CUDA graphs, which shortens the launch of small batches."""
+    """Capture CUDA graphs, which shorten a launch, for 1 to 16 rows and `max_batch` at each profile's `OPT` shape."""
 
 
 class Recipe(Struct, frozen=True, kw_only=True):
@@ -63,12 +63,16 @@ class Recipe(Struct, frozen=True, kw_only=True):
     """The most rows in one call; the first axis of every tensor is the batch. 0 means no batching."""
     fp16: bool = False
     """Convert the graph to half precision. Inputs and outputs keep their types."""
-    verify: bool = True
-    """Compare a rewritten graph with the original under onnxruntime."""
+    verify: bool | None = None
+    """Whether to check under onnxruntime that rows stay apart, and that a rewrite keeps the answers. On by default."""
     profiles: list[Profile] = []
     image_input: ImageInput | None = None
     triton: Serving = Serving()
     builder: BuilderOptions = BuilderOptions()
+
+    @property
+    def verifies(self) -> bool:
+        return self.verify is not False
 
     def tables(self) -> dict[str, Any]:
         """The recipe as its file would hold it."""

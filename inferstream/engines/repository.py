@@ -37,6 +37,8 @@ class Origin(msgspec.Struct, frozen=True):
     recipe: dict[str, Any]
     code: dict[str, str]
     """SHA-256 of the plugin libraries, or of the script that serves a CPU model."""
+    half_revision: int = 0
+    """For `fp16`, the revision of the conversion."""
 
 
 class Manifest(msgspec.Struct, frozen=True):

@@ -85,9 +85,10 @@ def photographs() -> list[Path]:
 def write_repository(repository: Path) -> dict[str, Any]:
     """Add `resnet` and `minilm` to a repository for the local Triton, and return their `[models]` tables."""
     resnet, minilm = resnet_onnx(DEMO_DEPTH), minilm_onnx()
-    build(resnet, repository, Recipe(max_batch=32), target="cpu")
+    # These revisions are known to keep rows apart, and the check would slow every start.
+    build(resnet, repository, Recipe(max_batch=32, verify=False), target="cpu")
     tokens = Profile(shapes=dict.fromkeys(["input_ids", "attention_mask", "token_type_ids"], "1:256"))
-    build(minilm, repository, Recipe(max_batch=32, profiles=[tokens]), target="cpu")
+    build(minilm, repository, Recipe(max_batch=32, verify=False, profiles=[tokens]), target="cpu")
     return {
         "resnet": {"task": "classification", "labels": f"{resnet.parent}/labels.txt", "image": str(resnet.parent)},
         "minilm": {"task": "embedding", "tokenizer": str(minilm.parent)},

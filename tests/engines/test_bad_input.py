@@ -78,7 +78,7 @@ def test_a_type_that_tensorrt_lacks(model, repository):
 
 def test_a_failed_build_shows_the_first_error(model, repository):
     save(model, "(float[n,a] x, float[n,b] z) => (float[n,a] y) { [sum] y = Add(x, z) }")
-    line = refusal(model, repository, "--rtx", "--max-batch", 4, "--shape", "x=2:3", "--shape", "z=4:5")
+    line = refusal(model, repository, "--rtx", "--max-batch", 4, "--shape", "x=2:3", "--shape", "z=4:5", "--no-verify")
     assert "could not build" in line
     assert "sum" in line
     assert "CUDA" not in line

@@ -159,6 +159,22 @@ def test_labels_are_carried_into_a_table_that_the_worker_accepts(tmp_path, repos
     assert (repository / "v1.2/1/labels.txt").read_text().splitlines() == names
 
 
+@pytest.mark.parametrize(
+    ("metadata", "task", "keypoint_values"),
+    [
+        ({"task": "pose", "kpt_shape": "[12, 2]"}, "keypoint", 2),
+        ({"task": "pose", "kpt_shape": "(12, 2)"}, "keypoint", 2),
+        ({"task": "pose", "kpt_shape": "[2, 3]"}, "keypoint", None),
+        ({"task": "obb"}, None, None),
+        ({"task": "detect", "head": "RTDETRDecoder"}, None, None),
+        ({"task": "detect", "description": "Ultralytics YOLOv8n-rtdetr model"}, None, None),
+    ],
+)
+def test_the_table_follows_the_head_of_an_ultralytics_export(model, repository, metadata, task, keypoint_values):
+    table = build(linear(model, metadata={"description": "Ultralytics YOLO11n model"} | metadata), repository, *CPU)
+    assert (table.get("task"), table.get("keypoint_values")) == (task, keypoint_values)
+
+
 @pytest.mark.parametrize("limit", [0, 2**30])
 @pytest.mark.parametrize("target", ["--cpu", "--rtx"])
 def test_external_weights_are_part_of_the_model(model, repository, monkeypatch, target, limit):

@@ -52,7 +52,8 @@ def test_fp16_does_not_overflow_in_a_layer_normalisation(model, repository):
 
 
 def test_a_rewrite_that_changes_the_answers_is_refused(model, repository):
-    arguments = kit.linear(model, factor=1e6), repository, "--cpu", "--max-batch", 2, "--fp16"
+    graph = "(float[n,4] x) => (float[n,4] y) { gap = Sub(a, b) y = Mul(x, gap) }"
+    arguments = kit.save(model, graph, a=1000.2, b=1000), repository, "--cpu", "--max-batch", 2, "--fp16"
     assert "--fp16 changes the output 'y'" in kit.refusal(*arguments)
     assert kit.build(*arguments, "--no-verify")["version"] == 1
 

@@ -204,7 +204,7 @@ def test_the_examples_in_the_manual_build(tmp_path, monkeypatch, recipe, capsys)
     monkeypatch.chdir(tmp_path)
     convolution(tmp_path / "yolo.onnx")
     convolution(tmp_path / "resnet.onnx", "n,3,8,8")
-    save(tmp_path / "minilm.onnx", "(int64[n,length] input_ids) => (int64[n,length] y) { y = Neg(input_ids) }")
+    save(tmp_path / "minilm.onnx", "(int64[n,length] input_ids) => (float[n,length] y) { y = Cast<to=1>(input_ids) }")
     shell = "".join(blocks("engines.md", "console") + blocks("engines.md", "sh"))
     for line in re.findall("inferstream (engine build .*)", shell):
         assert run(*line.split()).exit_code == 0, line

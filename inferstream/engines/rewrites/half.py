@@ -6,25 +6,49 @@ from graphlib import CycleError, TopologicalSorter
 import onnx
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
-from inferstream.engines.graph import infer_types, with_bodies, without_weights
+from inferstream.engines.graph import Source, infer_types, with_bodies, without_weights
+from inferstream.engines.rewrites.extremes import extreme_activations, extreme_weights
+from inferstream.engines.trials import Arrays, Unchecked
 from inferstream.errors import SetupError
 
 _NORMALISATION_BACKWARDS = ("Sqrt", "Add", "ReduceMean", "Pow", "Sub", "ReduceMean")
 
 
-def to_half(model: onnx.ModelProto) -> onnx.ModelProto:
-    """TensorRT 11 takes its precision from the graph alone, so the graph is what changes, for every version."""
-    typed = infer_types(without_weights(model))
-    del typed.graph.initializer[:]
-    typed.graph.initializer.extend(model.graph.initializer)
-    for index, node in enumerate(typed.graph.node):
+def to_half(source: Source, inputs: Arrays, *, must_run: bool) -> onnx.ModelProto:
+    """TensorRT 11 takes its precision from the graph alone, so the graph is what changes, for every version.
+
+    `inputs` are for a trial, which shows the nodes that must stay FP32.
+    """
+    typed = infer_types(without_weights(source.model))
+    graph = typed.graph
+    del graph.initializer[:]
+    graph.initializer.extend(source.model.graph.initializer)
+    if all(value.type.tensor_type.elem_type != onnx.TensorProto.FLOAT for value in [*graph.value_info, *graph.output]):
+        raise SetupError("--fp16 does nothing to a graph that computes nothing in FP32; leave it out")
+    for index, node in enumerate(graph.node):
         node.name = node.name or f"{node.op_type}_{index}"
+    extremes = extreme_weights(graph)
+    try:
+        extremes |= extreme_activations(source, typed, inputs)
+    except Unchecked:
+        if must_run:
+            raise
+    kept = [*_normalisation_nodes(graph), *_nodes_around(graph, extremes)]
+    original = {node.name for node in graph.node}
     half: onnx.ModelProto = convert_float_to_float16(
-        typed, keep_io_types=True, disable_shape_infer=True, node_block_list=list(_normalisation_nodes(typed.graph))
+        typed, keep_io_types=True, disable_shape_infer=True, node_block_list=kept
     )
-    _skip_round_trips(half.graph, {name for node in model.graph.node for name in node.output})
+    _skip_round_trips(half.graph, original)
     _sort(half.graph)
     return half
+
+
+def _nodes_around(graph: onnx.GraphProto, tensors: set[str]) -> list[str]:
+    """Those that write or read the tensors, and their constants, which may be as small as the tensors are large."""
+    nodes = [node for node in graph.node if tensors.intersection([*node.input, *node.output])]
+    read = {name for node in nodes for name in node.input}
+    nodes += [node for node in graph.node if node.op_type == "Constant" and node.output[0] in read]
+    return [node.name for node in nodes]
 
 
 def _normalisation_nodes(graph: onnx.GraphProto) -> Iterator[str]:
@@ -40,19 +64,18 @@ def _normalisation_nodes(graph: onnx.GraphProto) -> Iterator[str]:
 
 
 def _skip_round_trips(graph: onnx.GraphProto, original: set[str]) -> None:
-    """The converter casts to FP16 and back between two nodes that it left in FP32, which would undo their purpose."""
-    casts = {node.output[0]: node for node in graph.node if node.op_type == "Cast"}
-    shortcuts = {
-        name: inner.input[0]
-        for name, outer in casts.items()
-        if name not in original and (inner := casts.get(outer.input[0])) and inner.input[0].endswith("_cast_to_fp16")
-    }
-    for node in graph.node:
-        node.input[:] = [shortcuts.get(name, name) for name in node.input]
-    for skipped in shortcuts, [casts[name].input[0] for name in shortcuts]:
-        read = {name for node in with_bodies(graph.node) for name in node.input} | {out.name for out in graph.output}
-        for name in set(skipped) - read:
-            graph.node.remove(casts[name])
+    """The converter casts to FP16 and back between the nodes, inputs and outputs that it left in FP32.
+
+    That would undo their purpose. `original` names the nodes that it did not add.
+    """
+    casts = [node for node in graph.node if node.op_type == "Cast" and node.name not in original]
+    narrowing = {node.output[0]: node for node in casts if node.attribute[0].i == onnx.TensorProto.FLOAT16}
+    for node in casts:
+        if node.input[0] in narrowing:
+            node.CopyFrom(onnx.helper.make_node("Identity", narrowing[node.input[0]].input, node.output, node.name))
+    read = {name for node in with_bodies(graph.node) for name in node.input} | {out.name for out in graph.output}
+    for name in narrowing.keys() - read:
+        graph.node.remove(narrowing[name])
 
 
 def _sort(graph: onnx.GraphProto) -> None:

@@ -45,6 +45,8 @@ class Pixels:
         channels = int(axes[1 if channels_first else 3])
         if not {len(settings.mean), len(settings.std)} <= {1, channels}:
             raise SetupError(f"{name!r} has {channels} channels; give `mean` and `std` one value, or one for each")
+        if settings.bgr and channels == 1:
+            raise SetupError(f"image_input.bgr does nothing to {name!r}, which has one channel; leave it out")
         return cls(name, channels_first, channels, settings)
 
     def fold_into(self, model: onnx.ModelProto) -> None:
