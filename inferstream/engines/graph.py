@@ -132,6 +132,15 @@ def with_bodies(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
                 yield from with_bodies(body.node)
 
 
+def origins_of(nodes: Iterable[onnx.NodeProto]) -> dict[str, str]:
+    """For each tensor that is another in a new type or shape, the first of that line."""
+    origins: dict[str, str] = {}
+    for node in nodes:
+        if node.op_type in ("Cast", "CastLike", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Expand"):
+            origins[node.output[0]] = origins.get(node.input[0], node.input[0])
+    return origins
+
+
 def axes_of(value: onnx.ValueInfoProto) -> list[Axis] | None:
     if not value.type.tensor_type.HasField("shape"):
         return None

@@ -4,17 +4,11 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from inferstream.engines.graph import copy_of, with_bodies
+from inferstream.engines.graph import copy_of, origins_of, with_bodies
 
 # The inputs of each operator that may be a threshold.
-_PLACES = {
-    "Greater": (0, 1),
-    "GreaterOrEqual": (0, 1),
-    "Less": (0, 1),
-    "LessOrEqual": (0, 1),
-    "NonMaxSuppression": (4,),
-}
-_CARRIERS = ("Cast", "CastLike", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Expand")
+_PLACES = dict.fromkeys(["Greater", "GreaterOrEqual", "Less", "LessOrEqual"], slice(2))
+_PLACES["NonMaxSuppression"] = slice(4, 5)
 # Both fit half precision. The first is not 0, since a box that overlaps no other must still survive suppression.
 _LOWEST_SCORE, _LOWEST_LOGIT = 1e-7, -6e4
 
@@ -24,14 +18,11 @@ def with_low_thresholds(model: onnx.ModelProto) -> onnx.ModelProto | None:
     low = copy_of(model)
     nodes = list(with_bodies(low.graph.node))
     constants = {tensor.name: tensor for tensor in low.graph.initializer}
-    for node in nodes:
-        if node.op_type == "Constant" and node.attribute[0].HasField("t"):
-            constants[node.output[0]] = node.attribute[0].t
-        elif node.op_type in _CARRIERS and node.input[0] in constants:
-            constants[node.output[0]] = constants[node.input[0]]
-    compared = [name for node in nodes for place in _PLACES.get(node.op_type, ()) for name in node.input[place:][:1]]
+    constants |= {node.output[0]: node.attribute[0].t for node in nodes if node.op_type == "Constant"}
+    origins = origins_of(nodes)
+    compared = {origins.get(name, name) for node in nodes for name in node.input[_PLACES.get(node.op_type, slice(0))]}
     is_changed = False
-    for tensor in [constants[name] for name in compared if name in constants]:
+    for tensor in [constants[name] for name in compared if name in constants and constants[name].data_type]:
         values = numpy_helper.to_array(tensor)
         if values.dtype.kind == "f" and values.any():
             lowest = np.where(values > 0, _LOWEST_SCORE, _LOWEST_LOGIT).astype(values.dtype)

@@ -41,6 +41,21 @@ def test_what_half_precision_cannot_hold_stays_fp32(model, repository, body, wei
     assert {tensor.name: tensor.data_type for tensor in half.graph.initializer}["v"] == onnx.TensorProto.FLOAT16
 
 
+def test_tokens_of_the_whole_vocabulary_are_tried(model, repository):
+    """In language models a few tokens give activations far above those of the rest."""
+    graph = """(int64[n,32] ids) => (float[n,32,4] y) {
+        same = Identity(ids)
+        vectors = Gather(table, same)
+        large = Mul(vectors, factor)
+        y = Div(large, factor)
+    }"""
+    table = np.ones((1000, 4))
+    table[5::10] = 900
+    build(save(model, graph, table=table, factor=900), repository, *FP16)
+    [found] = ReferenceEvaluator(str(repository / "m/1/model.onnx")).run(None, {"ids": np.full((1, 32), 5)})
+    np.testing.assert_allclose(found, 900)
+
+
 def test_an_attention_mask_keeps_nothing_in_fp32(model, repository):
     body = "hidden = Less(x, half) masked = Where(hidden, lowest, x) y = Softmax(masked)"
     half = half_of(model, repository, body, half=0.3, lowest=np.finfo(np.float32).min)

@@ -3,6 +3,8 @@
 Running the converted graph would not show them: onnxruntime's CPU kernels compute in FP32 whatever the graph says.
 """
 
+from collections.abc import Iterator
+from contextlib import suppress
 from math import prod
 
 import numpy as np
@@ -10,8 +12,8 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from onnx.external_data_helper import _get_all_tensors
 
-from inferstream.engines.graph import Source, copy_of
-from inferstream.engines.trials import Arrays, Trial
+from inferstream.engines.graph import Source, copy_of, origins_of
+from inferstream.engines.trials import Arrays, Trial, Unchecked
 from inferstream.schemas.tensor import Array
 
 _HALF = np.finfo(np.float16)
@@ -19,6 +21,7 @@ _HALF = np.finfo(np.float16)
 _LARGEST = float(_HALF.max) / 4
 # An attention mask adds such a number to rule a position out, which the lowest FP16 number does as well.
 _MASKED = -1e9
+_VARIATIONS = 8
 
 
 def extreme_weights(graph: onnx.GraphProto) -> set[str]:
@@ -46,9 +49,36 @@ def extreme_activations(source: Source, typed: onnx.ModelProto, inputs: Arrays) 
             [helper.make_node("Abs", [name], [size]), helper.make_node("ReduceMax", [size], [peak])]
         )
         probe.graph.output.append(helper.make_tensor_value_info(peak, TensorProto.FLOAT, None))
-    outputs = Trial(source, probe).run(inputs)
-    peaks = {name: outputs[f"inferstream/peak/{index}"].max(initial=0) for index, name in enumerate(names)}
-    return {name for name, peak in peaks.items() if peak > _LARGEST or 0 < peak < _HALF.smallest_normal}
+    trial = Trial(source, probe)
+    runs = [trial.run(inputs)]
+    for varied in _variations(typed.graph, inputs):
+        with suppress(Unchecked):  # A graph may refuse such values.
+            runs.append(trial.run(varied))
+    extremes = set()
+    for index, name in enumerate(names):
+        peak = max(np.fmax.reduce(run[f"inferstream/peak/{index}"], axis=None, initial=0) for run in runs)
+        if peak > _LARGEST or 0 < peak < _HALF.smallest_normal:
+            extremes.add(name)
+    return extremes
+
+
+def _variations(graph: onnx.GraphProto, inputs: Arrays) -> Iterator[Arrays]:
+    """Floats as normalisation leaves them, and tokens of the whole vocabulary, the frequent low ones most often."""
+    origins, tables = origins_of(graph.node), {tensor.name: tensor for tensor in graph.initializer}
+    vocabularies = {
+        origins.get(node.input[1], node.input[1]): tables[node.input[0]].dims[0]
+        for node in graph.node
+        if node.op_type == "Gather" and node.input[0] in tables
+    }
+    random = np.random.default_rng(0)
+    for _ in range(_VARIATIONS):
+        varied = dict(inputs)
+        for name, values in inputs.items():
+            if values.dtype.kind == "f":
+                varied[name] = random.normal(size=values.shape).astype(values.dtype)
+            elif name in vocabularies:
+                varied[name] = ((vocabularies[name] + 1) ** random.random(values.shape) - 1).astype(values.dtype)
+        yield varied
 
 
 def _unmasked(tensor: onnx.TensorProto) -> Array:
