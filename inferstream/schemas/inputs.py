@@ -43,8 +43,8 @@ class ClassificationParams(Struct, forbid_unknown_fields=True):
 class ObjectParams(Struct, forbid_unknown_fields=True):
     min_score: Fraction | None = None
     """The lowest score to report. By default 0.25 for YOLO, 0.5 for DETR, and otherwise all that the model reports."""
-    iou: Fraction = 0.45
-    """The overlap above which the lesser of two objects of a class is dropped, where the model leaves that to us."""
+    iou: Fraction | None = None
+    """The overlap above which the lesser of two objects of a class is dropped, by default 0.45. For YOLO v5 and v8."""
     classes: Classes | None = None
     """The classes to report, by name or index."""
     top_k: Annotated[int, Meta(ge=1, le=10_000)] = 300
@@ -71,6 +71,7 @@ class GenerationParams(Struct, forbid_unknown_fields=True, omit_defaults=True, k
     topk: Annotated[int, Meta(ge=1, le=1_000_000)] | None = None
     """How many of the likeliest tokens to sample from; 1 unless `temperature` or `top_p` is given."""
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    """At 0 the likeliest token is taken."""
     top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
     seed: Seed | None = None
     stream: bool | None = None

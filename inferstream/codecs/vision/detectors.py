@@ -6,6 +6,7 @@ from inferstream.codecs.base import Misfit, Tensors
 from inferstream.codecs.pictures.placement import Placement
 from inferstream.codecs.shared.binding import Role
 from inferstream.codecs.shared.scores import probabilities
+from inferstream.codecs.vision.base import NO_OVERLAPS
 from inferstream.codecs.vision.head import Detector, Found, corners_of
 from inferstream.schemas.config import Limits
 from inferstream.schemas.inputs import ObjectParams
@@ -28,6 +29,7 @@ class EfficientNms(Detector):
         super().__init__(config, model, limits)
         if self.outputs["count"].fixed_elements != 1:
             raise Misfit("tensors: the count must be an integer [1]; set `tensors.count`")
+        self.refuse("iou", NO_OVERLAPS)
 
     def candidates(self, outputs: Tensors, placement: Placement, params: ObjectParams) -> Found:
         count, scores = self.read(outputs, "count").item(), self.read(outputs, "scores")
@@ -52,6 +54,7 @@ class Detr(Detector):
 
     def __init__(self, config: ModelConfig, model: Signature, limits: Limits) -> None:
         super().__init__(config, model, limits)
+        self.refuse("iou", NO_OVERLAPS)
         classes, labels = self.outputs["logits"].dims[1], len(self.labels.names)
         if not config.activation and (not labels or classes == -1):
             raise Misfit('activation: set "softmax" for DETR or "sigmoid" for RT-DETR, or give `labels`')

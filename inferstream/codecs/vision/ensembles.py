@@ -11,9 +11,9 @@ import numpy as np
 
 from inferstream.codecs.base import Misfit, Tensors
 from inferstream.codecs.shared.binding import Role
-from inferstream.codecs.shared.feed import FedCodec
-from inferstream.codecs.shared.labels import Labels
 from inferstream.codecs.shared.scores import finite
+from inferstream.codecs.vision.base import NO_OVERLAPS, VisionCodec
+from inferstream.errors import SetupError
 from inferstream.schemas.config import Limits
 from inferstream.schemas.inputs import LineParams, ObjectParams, StuffParams
 from inferstream.schemas.model_config import ModelConfig
@@ -41,7 +41,7 @@ _LABELS = Role("BYTES", names=("labels", "categories"))
 _RLES = Role("BYTES", names=("rles",))
 
 
-class Ensemble(FedCodec):
+class Ensemble(VisionCodec):
     Params: Any = ObjectParams
     by_position = True
 
@@ -51,7 +51,18 @@ class Ensemble(FedCodec):
                 f"head: this model takes no image files, so say how its outputs are laid out for {config.task}"
             )
         super().__init__(config, model, limits)
-        self._labels = Labels(config)
+        if self.Params is ObjectParams:
+            self.refuse("iou", NO_OVERLAPS)
+            if "labels" not in self.roles:
+                self.refuse("classes", "the model tells no classes")
+        if self.Params is LineParams and "scores" not in self.outputs:
+            self.refuse("min_score", "the model gives no scores")
+
+    @classmethod
+    def check(cls, config: ModelConfig) -> None:
+        super().check(config)
+        if config.labels and "labels" not in cls.roles:
+            raise SetupError(f"labels: an ensemble for {config.task} tells no classes; remove it, or set a `head`")
 
     def numbers(self, outputs: Tensors, role: str, count: int, width: int) -> Array:
         values = outputs[self.outputs[role].name]
@@ -68,13 +79,12 @@ class Ensemble(FedCodec):
     def categories(self, outputs: Tensors, count: int | None = None) -> list[str]:
         """With `labels`, the model's are indexes into them."""
         texts = self.texts(outputs, "labels", count)
-        return [self._labels[int(text)] if self._labels.names and text.isdecimal() else text for text in texts]
+        return [self.labels[int(text)] if self.labels.names and text.isdecimal() else text for text in texts]
 
     def wanted(self, objects: Sequence[Any], params: Any) -> list[Any]:
         if getattr(params, "classes", None) is not None:
-            count = len(self._labels.names)
-            names = {self._labels[c] if isinstance(c, int) and c < count else str(c) for c in params.classes}
-            objects = [found for found in objects if not hasattr(found, "category") or found.category in names]
+            names = {self.labels[name] if isinstance(name, int) else name for name in params.classes}
+            objects = [found for found in objects if found.category in names]
         if getattr(params, "min_score", None):
             objects = [found for found in objects if found.score >= params.min_score or found.score == -1]
         if hasattr(params, "top_k"):

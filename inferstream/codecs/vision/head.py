@@ -5,15 +5,12 @@ from typing import Any
 
 import numpy as np
 from msgspec import Struct
-from msgspec.structs import replace
 
-from inferstream.codecs.base import Load, Misfit, Sample, Tensors
+from inferstream.codecs.base import Misfit, Tensors
 from inferstream.codecs.pictures.feed import PixelFeed
 from inferstream.codecs.pictures.placement import Placement
-from inferstream.codecs.shared.feed import FedCodec
-from inferstream.codecs.shared.labels import Labels
 from inferstream.codecs.shared.scores import NOT_FINITE, finite
-from inferstream.errors import SetupError
+from inferstream.codecs.vision.base import VisionCodec
 from inferstream.schemas.config import Limits
 from inferstream.schemas.inputs import ObjectParams
 from inferstream.schemas.model_config import ModelConfig
@@ -22,8 +19,8 @@ from inferstream.schemas.signature import Signature
 from inferstream.schemas.tensor import Array
 
 
-class Head(FedCodec):
-    """A codec for a bare engine that takes pixels. A request's `classes` reach `decode` as indexes."""
+class Head(VisionCodec):
+    """A codec for a bare engine that takes pixels."""
 
     feed: PixelFeed
 
@@ -31,20 +28,6 @@ class Head(FedCodec):
         if any(spec.datatype == "BYTES" for spec in model.inputs):
             raise Misfit("head: a model that takes image files returns finished results; remove `head`")
         super().__init__(config, model, limits)
-        self.labels = Labels(config, keep_spaces=config.head == "ctc")
-
-    @classmethod
-    def check(cls, config: ModelConfig) -> None:
-        super().check(config)
-        try:
-            Labels(config).indexes(config.params.get("classes") or [])
-        except ValueError as error:
-            raise SetupError(str(error)) from error
-
-    def encode(self, input: Any, params: Any, load: Load) -> Sample:
-        if getattr(params, "classes", None) is not None:
-            params = replace(params, classes=self.labels.indexes(params.classes))
-        return super().encode(input, params, load)
 
 
 class Found(Struct):
@@ -79,7 +62,13 @@ class Detector(Head):
     def find(self, outputs: Tensors, placement: Placement, params: ObjectParams) -> Found:
         """The objects to report, with their corners in the original. One that lies in the padding is left out."""
         found = self.candidates(outputs, placement, params)
-        found.corners = placement.to_original(finite(found.corners).reshape(-1, 2, 2)).reshape(-1, 4)
+        # As pixels, these would be specks in the picture's corner.
+        if len(found.corners) and np.abs(finite(found.corners)).max() < 1.5:
+            raise ValueError(
+                "the model gives its boxes as fractions of the input, as Ultralytics' RT-DETR does, "
+                f"but the head {self.config.head} reads pixels"
+            )
+        found.corners = placement.to_original(found.corners.reshape(-1, 2, 2)).reshape(-1, 4)
         return found[np.flatnonzero((found.corners[:, 2:] > found.corners[:, :2]).all(1))[: params.top_k]]
 
     def likely(self, scores: Array, params: ObjectParams) -> Array:

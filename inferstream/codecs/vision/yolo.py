@@ -17,6 +17,7 @@ from inferstream.codecs.base import Misfit, Tensors
 from inferstream.codecs.pictures.placement import Pair, Placement
 from inferstream.codecs.shared.binding import Role
 from inferstream.codecs.shared.scores import finite
+from inferstream.codecs.vision.base import NO_OVERLAPS
 from inferstream.codecs.vision.head import Detector, Found, bounding_boxes, corners_of
 from inferstream.codecs.vision.masks import Grid, rle_of
 from inferstream.schemas.config import Limits
@@ -27,6 +28,7 @@ from inferstream.schemas.signature import Shape, Signature
 from inferstream.schemas.tensor import Array
 
 _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
+_IOU = 0.45
 _MAX_CANDIDATES = 10_000  # Suppression takes quadratic time.
 _WHICH = (
     'head: the output does not tell which YOLO this is; set "yolov5" for [candidates, 5 + classes], '
@@ -47,6 +49,8 @@ class YoloDetector(Detector):
         self._head = _recognise(dims, self.feed.largest) if config.head == "yolo" else config.head
         if not self._head:
             raise Misfit(_WHICH)
+        if self._head == "yolo_end_to_end":
+            self.refuse("iou", NO_OVERLAPS)
         values = dims[0 if self._head == "yolov8" else 1]
         self._first_class = 4 if self._head == "yolov8" else 5
         self._first_extra = 6 if self._head == "yolo_end_to_end" else self._class_end(values)
@@ -91,8 +95,13 @@ class YoloDetector(Detector):
             raise ValueError(_WHICH)
         if self._head == "yolo_end_to_end":
             rows = self.likely(table[:, 4], params)
-            return self.wanted(Found(table[rows, :4], table[rows, 4], table[rows, 5].astype(np.intp), rows), params)
+            classes = table[rows, 5].astype(np.intp)
+            if (classes != table[rows, 5]).any():
+                raise ValueError("the model's sixth value is no whole number, so no class; it does not fit the `head`")
+            return self.wanted(Found(table[rows, :4], table[rows, 4], classes, rows), params)
         chances = table[:, self._first_class : self._first_extra]
+        if _exceed_fractions(chances[:, -1]):
+            raise ValueError("the model's last score is not in 0..1; if it is an angle, no head reads oriented boxes")
         if self._head == "yolov8":
             scores = chances.max(1)
         else:  # Few candidates have the objectness to be worth a look at their classes.
@@ -100,8 +109,8 @@ class YoloDetector(Detector):
             scores[rows] = table[rows, 4] * chances[rows].max(1)
         rows = self.likely(scores, params)
         found = Found(finite(corners_of(table[rows, :4])), scores[rows], chances[rows].argmax(1), rows)
-        found = self.wanted(found, params)
-        return found[_suppress(found.corners[:_MAX_CANDIDATES], found.classes[:_MAX_CANDIDATES], params.iou)]
+        found, iou = self.wanted(found, params), _IOU if params.iou is None else params.iou
+        return found[_suppress(found.corners[:_MAX_CANDIDATES], found.classes[:_MAX_CANDIDATES], iou)]
 
     def extras(self, outputs: Tensors, found: Found) -> Array:
         return finite(self.table(outputs)[found.rows, self._first_extra :])
@@ -117,12 +126,26 @@ class YoloPoser(YoloDetector):
     def decode(self, outputs: Tensors, context: Any) -> Poses:
         placement, found = context[0], self.find(outputs, *context)
         values, width = self.extras(outputs, found), self.config.keypoint_values
+        self._check_points(self.table(outputs)[:, self._first_extra], values)
         values = values.reshape(len(values), values.shape[1] // width, width)
         points = np.ones((*values.shape[:2], 3))
         points[..., :width] = values
         points[..., :2] = placement.to_original(values[..., :2]).round(2)
         keypoints = [list(map(Keypoint, *pose)) for pose in points.transpose(0, 2, 1).tolist()]
         return Poses(list(map(Pose, keypoints, found.scores.tolist(), bounding_boxes(found.corners))), placement.image)
+
+    def _check_points(self, first_of_all: Array, found: Array) -> None:
+        """The output's width does not tell classes, coordinates and visibilities apart, but only pixels exceed 1."""
+        if self._head != "yolo_end_to_end" and np.ptp(first_of_all) and not _exceed_fractions(first_of_all):
+            raise ValueError("the model has a score where its first point should be; give `labels` for all its classes")
+        thirds = found[:, 2::3]
+        if self.config.keypoint_values == 3:
+            if _exceed_fractions(thirds):
+                raise ValueError(
+                    "a point's visibility is not in 0..1; if the model gives none, set `keypoint_values = 2`"
+                )
+        elif found.shape[1] % 3 == 0 and thirds.any() and not _exceed_fractions(thirds):
+            raise ValueError("every third value of the model's points is a visibility; remove `keypoint_values`")
 
 
 class YoloSegmenter(YoloDetector):
@@ -162,6 +185,11 @@ def _recognise(dims: Shape, canvas: Pair) -> str | None:
     if 0 < dims[0] <= 1000 and dims[0] not in cells:
         return "yolo_end_to_end"
     return None
+
+
+def _exceed_fractions(values: Array) -> bool:
+    """Whether any lies outside 0..1 by more than an engine of low precision errs."""
+    return bool(values.min(initial=0) < -0.01 or values.max(initial=0) > 1.01)
 
 
 def _suppress(corners: Array, classes: Array, iou: float) -> Array:
