@@ -165,6 +165,32 @@ VLLM = (
             sender.send(flags=pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
     """,
 )
+# It repeats its prompt, and each response holds all the words so far.
+_REPEATER = """
+    import numpy as np
+    import triton_python_backend_utils as pb
+
+    class TritonPythonModel:
+        def execute(self, requests):
+            for request in requests:
+                sender = request.get_response_sender()
+                words = pb.get_input_tensor_by_name(request, "text_input").as_numpy()[0].split()
+                for end in range(len(words)):
+                    text = np.array([b" ".join(words[: end + 1])], object)
+                    sender.send(pb.InferenceResponse([pb.Tensor("text_output", text)]))
+                sender.send(flags=pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+    """
+LLM_API = (
+    {
+        "text_input": ("BYTES", [-1]),
+        "streaming": ("BOOL", [1], OPTIONAL),
+        "sampling_param_max_tokens": ("INT32", [1], OPTIONAL),
+    },
+    {"text_output": ("BYTES", [-1])},
+    _REPEATER,
+)
+TENSORRT_LLM_BLS = *TENSORRT_LLM[:2], _REPEATER
+ACCUMULATING = 'parameters { key: "accumulate_tokens" value { string_value: "True" } }'
 DECOUPLED = "model_transaction_policy { decoupled: true }"
 
 DIFFUSION = (

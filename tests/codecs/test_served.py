@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 
 from inferstream.config import load_config
 from tests.codecs import signatures
-from tests.codecs.kit import blank, box, codec_for, read_rle, run, saved, write_tokenizer
+from tests.codecs.kit import blank, box, codec_for, read_rle, run, saved, signature, write_tokenizer
 from tests.docs import ROOT, blocks
 from tests.harness import load_model, unload_model, write_model
 
@@ -48,6 +48,9 @@ def service(triton, deploy_for_module, tmp_path_factory):
     add("gpt2", signatures.FASTER_TRANSFORMER, {"max_batch": 1}, task="text_generation")
     add("trtllm", signatures.TENSORRT_LLM, {"max_batch": 128}, task="text_generation", params={"output_len": 20})
     add("vllm", signatures.VLLM, unbatched | {"config": signatures.DECOUPLED}, task="text_generation")
+    add("llmapi", signatures.LLM_API, unbatched | {"config": signatures.DECOUPLED}, task="text_generation")
+    accumulating = {"config": f"{signatures.DECOUPLED} {signatures.ACCUMULATING}"}
+    add("bls", signatures.TENSORRT_LLM_BLS, unbatched | accumulating, task="text_generation")
     add("diffusion", signatures.DIFFUSION, unbatched, task="text_to_image")
     add(
         "sentences",
@@ -204,8 +207,16 @@ def test_streams_keep_characters_whole_and_a_long_one_holds_up_no_other(service,
     assert service.replies(len(so_far) + 1)[-1]["output"] == {"text": "wait"}
 
 
+@pytest.mark.parametrize("model", ["llmapi", "bls"])
+def test_tensorrt_llm_is_known_to_repeat_the_text_so_far(service, model):
+    (final,) = service.ask_all([{"model": model, "input": {"prompt": "The fox ran", "stream": True}}])
+    texts = [reply["output"]["text"] for reply in service.replies() if reply.key == final.key]
+    assert texts == ["The", " fox", " ran", "The fox ran"]
+
+
 def test_a_model_that_repeats_the_text_so_far():
-    codec = codec_for("text_input BYTES 1 -> text_output BYTES -1", task="text_generation", cumulative=True)
+    model = signature("text_input BYTES 1 -> text_output BYTES -1", decoupled=True)
+    codec = codec_for(model, task="text_generation", cumulative=True)
     responses = ({"text_output": np.array([text.encode()], object)} for text in ("a", "a \ufffd", "a 聪", "a 聪!"))
     pieces = []
     assert codec.decode_stream(responses, True, pieces.append).text == "a 聪!"

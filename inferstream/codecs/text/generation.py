@@ -26,6 +26,10 @@ from inferstream.schemas.tensor import read_tensor
 from inferstream.schemas.units import MiB
 
 
+class _Unfilled(ValueError):
+    """The model has an input that neither the request nor the configuration fills."""
+
+
 class Prompted(Codec):
     """One prompt a call, many calls at once: these models batch by themselves, and some refuse stacked prompts."""
 
@@ -42,6 +46,13 @@ class Prompted(Codec):
             raise Misfit(f"task: {config.task} gives each input one value, which does not fit {wide[0]}")
         super().__init__(config, replace(model, outputs=(self.output,)), limits)
         self.batch_rows = self.window = 1
+        try:
+            if config.params:  # Those that the model has no use for would fail every request.
+                self.encode(self.Input(prompt=""), self._default_params, str.encode)
+        except _Unfilled:
+            pass
+        except ValueError as error:
+            raise Misfit(f"params: {error}") from error
 
     @classmethod
     def check(cls, config: ModelConfig) -> None:
@@ -67,7 +78,7 @@ class Prompted(Codec):
         for role, spec in self.inputs.items():
             if role not in values:
                 if not spec.optional:
-                    raise ValueError(f"this model needs `{role}`")
+                    raise _Unfilled(f"this model needs `{role}`")
                 continue
             try:
                 tensor = read_tensor(values[role], spec.datatype)
@@ -86,6 +97,7 @@ def _by_name(kind: Any, *names: str) -> Role:
 
 
 _WORD_LISTS = ("bad_words_list", "stop_words_list")
+_SAMPLING = ("temperature", "topk", "top_p")
 _VLLM_NAMES = {
     "output_len": "max_tokens",
     "bad_words_list": "bad_words",
@@ -116,12 +128,25 @@ class TextGenerator(Prompted):
     }
     output_role = "text", Role("BYTES", names=("text_output", "text"))
 
+    def __init__(self, config: ModelConfig, model: Signature, limits: Limits) -> None:
+        super().__init__(config, model, limits)
+        if config.cumulative and not model.decoupled:
+            raise Misfit("cumulative: it does nothing, since the model is not decoupled and answers once; remove it")
+        if config.params.get("stream") and not model.decoupled:
+            raise Misfit("params: `stream` does nothing, since the model is not decoupled and answers once; remove it")
+        is_llm_api = any(spec.name.startswith("sampling_param_") for spec in model.inputs)  # TensorRT-LLM's
+        self._is_cumulative = config.cumulative or model.cumulative or is_llm_api
+
     def encode(self, input: GenerationInput, params: GenerationParams, load: Load) -> Sample:
         given = self.fields(input, params)
-        streams = given.pop("stream", False) and self.model.decoupled
+        streams = given.pop("stream", False) and self.model.decoupled  # Any other's text comes in one piece.
         defaults: dict[str, Any] = {"output_len": 100, "stream": streams, "exclude_prompt": True}
-        if "temperature" not in given and "top_p" not in given:
-            defaults["topk"] = 1
+        # TensorRT-LLM's ensemble mishandles a temperature of 0, and is greedy without `top_k` or `top_p`.
+        if given.get("temperature") == 0 and self.inputs.keys() & {"topk", "sampling_parameters"}:
+            given = {role: value for role, value in given.items() if role not in _SAMPLING}
+            defaults |= {role: 1 for role in _SAMPLING if role in self.inputs and not self.inputs[role].optional}
+        if not given.keys() & {"topk", "top_p"}:
+            defaults |= {"top_p": 1.0} if "temperature" in given else {"topk": 1}
         # A back end that is given no seed may use the same one every time.
         defaults["seed"] = 0 if (defaults | given).get("topk") == 1 else secrets.randbits(31)
         for role in _WORD_LISTS:
@@ -151,7 +176,7 @@ class TextGenerator(Prompted):
             if beams is None or not beams.size:
                 continue
             chunk = beams.flat[0]
-            if self.config.cumulative:
+            if self._is_cumulative:
                 # A server that decodes all tokens so far writes a replacement mark for such a character.
                 whole, complete = chunk, chunk.decode(errors="replace").rstrip("\ufffd")
                 piece, seen = complete[seen:], max(seen, len(complete))
@@ -206,6 +231,8 @@ class ImageGenerator(Prompted):
 
     def encode(self, input: PaintingInput, params: PaintingParams, load: Load) -> Sample:
         given = self.fields(input, params)
+        if "format" in given and self.output.datatype == "BYTES":
+            raise ValueError("this model returns finished image files, so `format` does nothing")
         format = given.pop("format", "jpeg")
         check_length(given.get("negative_prompt", ""), self.limits)
         return Sample(self.tensors(given, _PAINTING_DEFAULTS), format)
