@@ -41,6 +41,7 @@ services:
       - --strict-readiness=false
       - --allow-client-shm=true
       - --http-address=127.0.0.1 # only the health check uses HTTP
+      - --metrics-address=0.0.0.0 # it would follow the HTTP address, which cannot be published
     ports: ["127.0.0.1:8001:8001", "127.0.0.1:8002:8002"]
     volumes: ["./deploy/models:/models:ro", "shared-memory:/dev/shm"]
     deploy: &gpu
@@ -79,7 +80,8 @@ services:
       context: .
       target: builder
       args: { NVIDIA_RELEASE: "${NVIDIA_RELEASE:-26.09}" }
-    entrypoint: [inferstream, engine, build, --repository, /models]
+    # NVIDIA's own entrypoint lets the image's CUDA run on an older driver.
+    entrypoint: [/opt/nvidia/nvidia_entrypoint.sh, inferstream, engine, build, --repository, /models]
     working_dir: /work
     volumes: [".:/work", "./deploy/models:/models"]
     deploy: *gpu

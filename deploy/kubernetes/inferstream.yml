@@ -41,6 +41,8 @@ spec: # `replicas` is left to the autoscaler
         - name: worker
           image: registry.example.com/inferstream:0.2.0 # docker build --target worker
           args: [worker, --config, /etc/inferstream/inferstream.toml, --log-format, json]
+          env:
+            - { name: HF_HOME, value: /tmp/huggingface } # for files from the hub, since the home is read-only
           envFrom:
             - secretRef: { name: inferstream, optional: true } # such as INFERSTREAM_WEB__TOKEN
           ports:
