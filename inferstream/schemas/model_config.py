@@ -10,6 +10,14 @@ from inferstream.schemas.units import Duration, Location, Size
 Pixels = Annotated[int, Meta(ge=1, le=16384)]
 Level = Annotated[int, Meta(ge=0, le=255)]
 
+_UNUSED = {
+    "stretch": ["shortest_edge", "longest_edge", "align", "fill"],
+    "crop": ["longest_edge"],
+    "letterbox": ["shortest_edge", "longest_edge"],
+    "fit": [],
+}
+"""The keys that each `resize` does not read."""
+
 
 class ImageConfig(Struct, frozen=True, kw_only=True):
     """How a picture becomes the model's input."""
@@ -26,8 +34,10 @@ class ImageConfig(Struct, frozen=True, kw_only=True):
     """The order in which the model takes the colours."""
     filter: Literal["bilinear", "bicubic", "lanczos"] = "bilinear"
     """The resampling filter, anti-aliased as in Pillow and torchvision."""
+    fast: bool = False
+    """Decode JPEG files at a fraction of their size. It is quicker, and changes some answers."""
     exact: bool = False
-    """Decode JPEG files whole and resize them with Pillow, which takes several times as long."""
+    """Resize JPEG files with Pillow itself, which is slower and changes about one value in a thousand by one level."""
     width: Pixels | None = None
     """The width to use where the model's is variable."""
     height: Pixels | None = None
@@ -50,6 +60,16 @@ class ImageConfig(Struct, frozen=True, kw_only=True):
             raise ValueError("`std` cannot be 0")
         if self.scale < 1 and min(self.mean) > 255 * self.scale:
             raise ValueError("`mean` is for values in 0..1; divide it and `std` by 255, or set `scale = 1`")
+        if self.fast and self.exact:
+            raise ValueError("set `fast` or `exact`, not both")
+        resize = self.resize or "stretch"
+        if given := self.given(_UNUSED[resize]):
+            raise ValueError(f"`{given[0]}` does nothing with `{resize}`; remove it, or set another `resize`")
+
+    def given(self, keys: list[str]) -> list[str]:
+        """Those of `keys` that differ from their defaults."""
+        defaults = dict(zip(self.__struct_fields__, self.__struct_defaults__, strict=True))
+        return [key for key in keys if getattr(self, key) != defaults[key]]
 
 
 class ModelConfig(Struct, frozen=True, kw_only=True):

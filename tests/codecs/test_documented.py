@@ -40,7 +40,7 @@ def test_each_table_answers_its_request_with_the_fields_shown(configuration, exc
         minilm := tmp_path / "sentence-transformers/all-MiniLM-L6-v2",
     ):
         folder.mkdir(parents=True)
-    (resnet / "preprocessor_config.json").write_text('{"size": 64}')
+    (resnet / "preprocessor_config.json").write_text('{"image_processor_type": "ViTImageProcessor", "size": 64}')
     (write_tokenizer(minilm) / "sentence_bert_config.json").write_text('{"max_seq_length": 16}')
     (minilm / "modules.json").write_text('[{"type": "Pooling", "path": "."}]')
     (minilm / "config.json").write_text('{"pooling_mode": "mean"}')

@@ -11,12 +11,13 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from inferstream.codecs.pictures.decoding import Room
+from inferstream.codecs.pictures.room import Room
 from inferstream.errors import SetupError
 from inferstream.schemas.config import Limits
 from inferstream.schemas.signature import Bounds
 from inferstream.schemas.tensor import DTYPES
 from tests.codecs.kit import IMAGENET, blank, codec_for, fed, job, photograph, run, saved, signature
+from tests.codecs.pictures import grey_tiff, png, with_bad_scan_header, with_stray_bytes, with_unknown_version
 
 
 def pixels_codec(width=64, height=48, limits=None, **image):
@@ -36,17 +37,18 @@ def difference(ours, reference):
     "size", [(224, 224), (448, 448), (150, 100), (451, 300), (640, 480), (1921, 1083), (3000, 230)]
 )
 @pytest.mark.parametrize("filter", ["bilinear", "bicubic", "lanczos"])
-def test_the_fast_way_stays_near_pillow_and_the_exact_way_equals_it(size, filter):
+def test_a_jpeg_is_all_but_equal_to_pillows_unless_fast_and_equal_if_exact(size, filter):
     file = saved(photograph("coffee.png", size), "JPEG", quality=90)
     reference = upright(file).resize((224, 224), Image.Resampling[filter.upper()])
-    assert difference(fed(pixels_codec(224, 224, filter=filter), {"image": file}), reference) < 1.6
+    assert difference(fed(pixels_codec(224, 224, filter=filter), {"image": file}), reference) < 0.02
+    assert difference(fed(pixels_codec(224, 224, filter=filter, fast=True), {"image": file}), reference) < 1.6
     assert difference(fed(pixels_codec(224, 224, filter=filter, exact=True), {"image": file}), reference) == 0
 
 
 def test_fine_stripes_do_not_alias():
     stripes = np.tile(127 + 100 * np.sin(np.arange(400) * 2.8), (400, 1)).astype(np.uint8)
     file = saved(Image.fromarray(stripes), "JPEG", quality=100)
-    assert fed(pixels_codec(224, 224), {"image": file})[:, 4:-4].std() < 12
+    assert fed(pixels_codec(224, 224, fast=True), {"image": file})[:, 4:-4].std() < 12
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -59,12 +61,51 @@ def test_a_picture_is_turned_upright_before_it_is_cropped(orientation, format, f
     size = (71, 48) if turned.width > turned.height else (48, 71)
     left, top = (size[0] - 40) // 2, (size[1] - 40) // 2
     reference = turned.resize(size, Image.Resampling[filter.upper()]).crop((left, top, left + 40, top + 40))
-    assert (
-        difference(
-            fed(pixels_codec(40, 40, resize="crop", shortest_edge=48, filter=filter), {"image": file}), reference
-        )
-        < 2.5
-    )
+    codec = pixels_codec(40, 40, resize="crop", shortest_edge=48, filter=filter, fast=True)
+    assert difference(fed(codec, {"image": file}), reference) < 2.5
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+def test_a_large_turned_picture_is_rounded_as_if_it_had_been_turned_first(orientation, format):
+    file = saved(photograph(size=(1203, 801)), format, orientation, compress_level=0)
+    size = (384, 256) if orientation < 5 else (256, 384)
+    left, top = (size[0] - 224) // 2, (size[1] - 224) // 2
+    reference = upright(file).resize(size, Image.Resampling.BICUBIC).crop((left, top, left + 224, top + 224))
+    codec = pixels_codec(224, 224, resize="crop", shortest_edge=256, filter="bicubic")
+    assert difference(fed(codec, {"image": file}), reference) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("size", "format", "options"),
+    [
+        ((4032, 3024), "WEBP", {"method": 0}),
+        ((5712, 4284), "JPEG", {"progressive": True}),
+        ((8160, 6120), "JPEG", {}),
+        ((12_000, 9000), "JPEG", {}),
+    ],
+)
+def test_what_phones_take_is_welcome(size, format, options):
+    request = {"image": saved(Image.new("RGB", size, (90, 90, 90)), format, 6, **options)}
+    assert abs(fed(pixels_codec(224, 224), request).mean() - 90) < 2
+    if size[0] < 6000 and format == "JPEG":
+        assert fed(codec_for("x BYTES 1 -> y FP32 2", task="classification"), request)[0].startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("file", "level"),
+    [
+        (grey_tiff(4095, 12), 255),
+        (grey_tiff(2048, 12), 128),
+        (grey_tiff(0, 16, {262: 0}), 255),
+        (grey_tiff(0xC000, 16, {262: 0}), 63),
+        (grey_tiff(55, 8, {262: 0}), 200),
+        (saved(Image.new("I;16", (8, 8), 300), transparency=300), 255),
+    ],
+    ids=["12 bits, white", "12 bits, grey", "0 is white", "0 is white, grey", "0 is white, 8 bits", "transparent"],
+)
+def test_declared_depth_and_polarity_are_honoured(file, level):
+    assert np.unique(fed(pixels_codec(), {"image": file})).tolist() == [level]
 
 
 def palette_with_hole():
@@ -130,11 +171,39 @@ def test_a_cut_off_file_fails_alone(model):
     assert [answer["score"] for answer in answers[len(cut) :]] == [0.5] * len(files)
 
 
+@pytest.mark.parametrize("model", ["x UINT8 48 64 3 -> y FP32 2", "x BYTES 1 -> y FP32 2"])
+@pytest.mark.parametrize("flaw", [with_bad_scan_header, with_stray_bytes, with_unknown_version])
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}], ids=str)
+def test_a_harmless_flaw_does_not_hide_lost_pixels(model, flaw, options):
+    file = flaw(saved(photograph(size=(160, 120)), "JPEG", quality=90, **options))
+    middle = file.find(b"\xff\xd3") if "restart_marker_rows" in options else len(file) // 2
+    damaged = [
+        file[:middle] + b"\xff\xd9",
+        file[:-200] + b"\xff\xd9",
+        file[:-200],
+        file[: middle - 99] + file[middle + 400 :],
+    ]
+    codec = codec_for(model, task="classification")
+    answers = run(codec, lambda x: np.zeros((len(x), 2)), *({"image": f} for f in [*damaged, file, file + b"trailer"]))
+    assert [getattr(answer, "code", "ok") for answer in answers] == ["invalid_input"] * 4 + ["ok"] * 2
+
+
+def test_a_file_that_ends_properly_with_fewer_rows_than_it_declares_is_refused():
+    for file in (png(16, 32, [b"\x80" * 16] * 31), grey_tiff(128, 8, {257: 32})):
+        assert fed(pixels_codec(), {"image": file}).code == "invalid_input"
+    assert fed(pixels_codec(), {"image": png(16, 32, [bytes(16)] * 32)}).max() == 0
+
+
+def test_a_jpeg_of_endless_scans_is_refused():
+    file = saved(photograph(size=(64, 48)), "JPEG", progressive=True)
+    last_scan = file[file.rindex(b"\xff\xda") : -2]
+    assert "scans" in fed(pixels_codec(), {"image": file[:-2] + last_scan * 1000 + file[-2:]}).message
+
+
 def test_stray_bytes_and_damaged_metadata_are_harmless():
     file = saved(photograph(size=(64, 48)), "JPEG")
-    stray = file.replace(b"\xff\xda", b"\0\0\0\xff\xda", 1)
     bad_exif = file[:2] + b"\xff\xe1\x00\x10Exif\0\0nonsense" + file[2:]
-    for variant in (stray, bad_exif):
+    for variant in (with_stray_bytes(file), with_bad_scan_header(file), bad_exif):
         assert difference(fed(pixels_codec(), {"image": variant}), upright(file)) < 0.1
 
 
@@ -171,6 +240,7 @@ def test_extreme_shapes(resize, format, size):
         ({"ref": "http://example.com/"}, "sha256:"),
         ({"imgae": b"x"}, "'image'"),
         ({"image": saved(Image.new("F", (2, 2)), "TIFF")}, "8 or 16 bits"),
+        ({"image": grey_tiff(200, 8, {339: 2})}, "signed"),
     ],
 )
 def test_bad_input_names_its_cause(input, cause):
@@ -193,7 +263,9 @@ def test_a_request_waits_for_content_that_it_refers_to(input):
 @pytest.mark.parametrize("channels", ["rgb", "bgr"])
 def test_layout_and_datatype_come_from_the_model(datatype, dims, channels):
     image, is_grey = photograph(size=(64, 48)), "1" in dims.split()
-    table = {"resize": "stretch", "channels": channels} | ({} if datatype == "UINT8" else IMAGENET)
+    table = {"resize": "stretch", "channels": "rgb" if is_grey else channels} | (
+        {} if datatype == "UINT8" else IMAGENET
+    )
     tensor = fed(
         codec_for(f"x {datatype} {dims} -> y FP32 2", task="classification", image=table), {"image": saved(image)}
     )
@@ -261,31 +333,95 @@ def test_an_ensemble_gets_plain_jpeg_untouched_and_the_rest_upright_and_lossless
         assert difference(np.asarray(sent), upright(file)) == 0
 
 
+FLOATS, PIXELS, FILES = "x FP32 3 32 32", "x UINT8 32 32 3", "x BYTES 1"
+
+
 @pytest.mark.parametrize(
-    ("settings", "resized", "cropped"),
+    ("input", "table", "key"),
     [
-        ({"size": 32, "resample": 2}, (32, 32), (32, 32)),
-        ({"size": {"height": 20, "width": 30}, "resample": 3}, (30, 20), (30, 20)),
-        ({"size": 28, "crop_pct": 0.875, "resample": 3}, (48, 32), (28, 28)),
-        ({"size": {"shortest_edge": 40}, "do_center_crop": True, "crop_size": 32, "resample": 1}, (60, 40), (32, 32)),
-        ({"size": {"shortest_edge": 80, "longest_edge": 90}, "resample": 2}, (90, 60), (90, 60)),
+        *[(FLOATS, {"resize": "stretch", key: 9}, key) for key in ("shortest_edge", "longest_edge", "fill")],
+        (FLOATS, {"resize": "stretch", "align": "start"}, "align"),
+        (FLOATS, {"resize": "letterbox", "shortest_edge": 9}, "shortest_edge"),
+        (FLOATS, {"resize": "crop", "longest_edge": 9}, "longest_edge"),
+        (FLOATS, {"resize": "crop", "fill": 0}, "fill"),
+        (FLOATS, {"resize": "crop", "shortest_edge": 40, "fill": 0}, "fill"),
+        ("x FP32 3 -1 -1", {"resize": "fit", "shortest_edge": 40, "align": "start"}, "align"),
+        (FLOATS, {"resize": "crop", "fast": True, "exact": True}, "fast"),
+        (FLOATS, {"resize": "crop", "file": "jpeg"}, "file"),
+        ("x FP32 1 32 32", {"resize": "crop", "channels": "bgr"}, "channels"),
+        (PIXELS, {"scale": 0.5}, "scale"),
+        (PIXELS, {"fill": 0}, "fill"),
+        (FILES, {"mean": [0.5] * 3}, "mean"),
+        (FILES, {"width": 9}, "width"),
+        (FILES, {"fast": True}, "fast"),
     ],
 )
-def test_a_preprocessor_config_stands_in_for_the_table(tmp_path, settings, resized, cropped):
-    values = {"do_normalize": True, "image_mean": [0.5, 0.4, 0.3], "image_std": [0.5, 0.5, 0.5]}
-    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings | values))
+def test_a_setting_that_would_do_nothing_is_refused(input, table, key):
+    with pytest.raises(SetupError, match=f"^image: .*`{key}`"):
+        codec_for(f"{input} -> y FP32 2", task="classification", image=table)
+
+
+def preprocessed_by(folder, settings, input="x FP32 3 -1 -1"):
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    return codec_for(f"{input} -> y FP32 2", task="classification", image=str(folder))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "resized", "cropped"),
+    [
+        ("ViT", {"size": 32, "resample": 2}, (32, 32), (32, 32)),
+        ("Siglip", {"size": {"height": 20, "width": 30}, "resample": 3}, (30, 20), (30, 20)),
+        ("Beit", {"size": 32, "do_center_crop": True, "crop_size": 32, "resample": 2}, (32, 32), (32, 32)),
+        ("ConvNext", {"size": 28, "resample": 3}, (48, 32), (28, 28)),
+        ("Levit", {"size": 28, "crop_size": 28, "resample": 3}, (48, 32), (28, 28)),
+        ("PoolFormer", {"size": 36, "crop_size": 36, "resample": 3}, (60, 40), (36, 36)),
+        ("CLIP", {"size": {"shortest_edge": 40}, "crop_size": 32, "resample": 1}, (60, 40), (32, 32)),
+        ("Detr", {"size": {"shortest_edge": 80, "longest_edge": 91}, "resample": 2}, (91, 61), (91, 61)),
+    ],
+)
+def test_a_preprocessor_config_stands_in_for_the_table(tmp_path, name, settings, resized, cropped):
+    values = {"feature_extractor_type": f"{name}FeatureExtractor", "image_mean": [0.5, 0.4, 0.3], "image_std": 0.5}
     image = photograph(size=(150, 100))
     left, top = (resized[0] - cropped[0]) // 2, (resized[1] - cropped[1]) // 2
     reference = image.resize(resized, settings["resample"]).crop((left, top, left + cropped[0], top + cropped[1]))
-    codec = codec_for("x FP32 3 -1 -1 -> y FP32 2", task="classification", image=str(tmp_path))
+    tensor = fed(preprocessed_by(tmp_path, settings | values), {"image": saved(image)})
     expected = (np.asarray(reference) / 255 - values["image_mean"]) / 0.5
-    np.testing.assert_allclose(fed(codec, {"image": saved(image)}).transpose(1, 2, 0), expected, atol=0.009)
+    np.testing.assert_allclose(tensor.transpose(1, 2, 0), expected, atol=0.009)
 
 
-def test_a_preprocessor_that_cannot_be_followed_is_refused(tmp_path):
-    (tmp_path / "preprocessor_config.json").write_text('{"size": 384, "keep_aspect_ratio": true}')
-    with pytest.raises(SetupError, match=r"^image: .*keep_aspect_ratio"):
-        codec_for("x FP32 3 384 384 -> y FP32 2", task="classification", image=str(tmp_path))
+@pytest.mark.parametrize(
+    ("name", "colour"), [("MobileViT", [0, 0.2, 1]), ("EfficientNet", [2, -1.2, -2]), ("RTDetr", [1, 0.2, 0])]
+)
+def test_what_a_preprocessor_config_leaves_out_is_its_classs_default(tmp_path, name, colour):
+    codec = preprocessed_by(
+        tmp_path, {"image_processor_type": f"{name}ImageProcessor", "size": {"MobileViT": 288}.get(name, [8, 8])}
+    )
+    tensor = fed(codec, {"image": saved(Image.new("RGB", (9, 9), (255, 51, 0)))})
+    assert tensor[:, 0, 0] == pytest.approx(colour, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "reason"),
+    [
+        ("DPT", {"keep_aspect_ratio": True}, "keep_aspect_ratio"),
+        ("DeiT", {"size": 256, "crop_size": 224}, "crops"),
+        ("Yolos", {"size": 512}, "rounds"),
+        ("Mask2Former", {"size": 512}, "rounds"),
+        ("EfficientNet", {"resample": 0}, "resample"),
+        ("ViT", {"size": "large"}, "size"),
+        ("Donut", {"size": 512}, "class"),
+    ],
+)
+def test_a_preprocessor_that_cannot_be_followed_is_refused_by_name(tmp_path, name, settings, reason):
+    with pytest.raises(SetupError, match=rf"^image: .*{name}ImageProcessor.*{reason}.*as a table"):
+        preprocessed_by(tmp_path, settings | {"image_processor_type": f"{name}ImageProcessor"})
+
+
+def test_a_preprocessor_config_without_a_class_takes_that_of_its_model(tmp_path):
+    with pytest.raises(SetupError, match="image_processor_type"):
+        preprocessed_by(tmp_path, {"size": 8})
+    (tmp_path / "config.json").write_text('{"model_type": "vit"}')
+    assert fed(preprocessed_by(tmp_path, {"size": 8}), blank(30, 20)).tolist() == np.full((3, 8, 8), -1).tolist()
 
 
 def test_large_decodings_take_turns():
@@ -299,10 +435,10 @@ def test_large_decodings_take_turns():
                 peaks.append(list(inside))
                 inside.remove(size)
 
-    threads = [threading.Thread(target=decode, args=[size]) for size in (30, 40, 60, 500)]
+    threads = [threading.Thread(target=decode, args=[size]) for size in (30, 40, 60, 100)]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
     assert len(peaks) == 80
-    assert all(sum(sizes) <= 100 or sizes == [500] for sizes in peaks)
+    assert all(sum(sizes) <= 100 for sizes in peaks)

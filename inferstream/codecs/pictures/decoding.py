@@ -1,34 +1,28 @@
-"""Image files as people send them, read as upright 8-bit RGB."""
+"""Image files as people send them: their headers, what decoding them takes, and their pixels."""
 
 import base64
-import io
 import re
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import msgspec
-import numpy as np
 import simplejpeg
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
+from PIL.ExifTags import Base as Tag
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.TiffImagePlugin import TiffImageFile
 
 from inferstream.codecs.base import Load
-from inferstream.schemas.config import Limits
+from inferstream.codecs.pictures import damage
+from inferstream.codecs.pictures.footprint import passing_bytes, pixel_bytes
+from inferstream.codecs.pictures.opening import open_header, open_image
+from inferstream.codecs.pictures.pixels import STRIP_BYTES, Colour, Pixels
+from inferstream.codecs.pictures.room import Room
 from inferstream.schemas.inputs import ImageInput
 from inferstream.schemas.messages import Rejected
 from inferstream.schemas.tensor import Array
 
-_FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF")
-_TRANSPOSITIONS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 # The warnings after which libjpeg makes up pixels. Others, such as stray bytes between segments, are harmless.
 _LOST_PIXELS = re.compile(r"premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
 # `base64.b64encode` returns bytes, which MessagePack sends as such. No image file begins like this.
@@ -71,118 +65,121 @@ def _from_base64(text: str) -> bytes:
         ) from None
 
 
-class Room:
-    """Memory that threads share for decoding. A task that needs more than all of it runs alone."""
-
-    def __init__(self, size: int) -> None:
-        self._size = self._free = size
-        self._turn = threading.Lock()  # Keeps small tasks from starving a large one.
-        self._freed = threading.Condition()
-
-    @contextmanager
-    def taken(self, size: int) -> Iterator[None]:
-        size = min(size, self._size)
-        with self._turn, self._freed:
-            self._freed.wait_for(lambda: self._free >= size)
-            self._free -= size
-        try:
-            yield
-        finally:
-            with self._freed:
-                self._free += size
-                self._freed.notify()
-
-
-@cache
-def decoding_room(limits: Limits) -> Room:
-    """The one room of all models."""
-    if Image.MAX_IMAGE_PIXELS:  # Pillow's own limit must not come before ours.
-        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, limits.pixels)
-    return Room(limits.memory // 8)
-
-
 class Picture:
     """An image file of which only the header has been read."""
 
     def __init__(self, file: bytes, max_pixels: int) -> None:
         self.file = file
         try:
-            self._image = image = Image.open(io.BytesIO(file), formats=_FORMATS)
+            image = open_header(file)
+            footprint = pixel_bytes(image), passing_bytes(image, file)
         except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-            raise Rejected("too_large", f"the image has more than the limit of {max_pixels} pixels") from None
+            raise Rejected("too_large", f"the image has more pixels than `limits.pixels`, {max_pixels}") from None
         except UnidentifiedImageError:
             raise ValueError(f"the image is no JPEG, PNG, TIFF, WebP, GIF or BMP; it begins {file[:12]!r}") from None
         except Exception as error:
-            raise _damaged(error) from None
+            raise damage.damaged(error) from None
         self.stored_size = image.size
         self.pixels = image.width * image.height
         if self.pixels > max_pixels:
-            raise Rejected("too_large", f"the image is {image.width}x{image.height}; the limit is {max_pixels} pixels")
-        self._is_jpeg = image.format in ("JPEG", "MPO")
-        self.is_plain_jpeg = self._is_jpeg and image.mode != "CMYK"
-        self.is_rgb = image.mode == "RGB"
-        self.orientation = _orientation(image) if self._is_jpeg else 1
+            raise Rejected("too_large", f"the image is {image.width}x{image.height}; `limits.pixels` is {max_pixels}")
+        is_signed = isinstance(image, TiffImageFile) and 2 in image.tag_v2.get(Tag.SampleFormat, ())
+        if is_signed or image.mode in ("I", "F"):
+            raise ValueError("the image has 32-bit or signed samples, whose range is unknown; send 8 or 16 bits")
+        self.is_jpeg, self._mode = isinstance(image, JpegImageFile), image.mode
+        self.orientation = _orientation(image) if self.is_jpeg else 1
         """As EXIF numbers them. That of other formats shows only when they are decoded."""
+        self._pixel_bytes, self._passing_bytes = footprint
 
-    def memory(self, reduction: int | None = None) -> int:
-        """The bytes that `reduced` or else `upright`, and resizing after it, may take."""
-        if reduction is None:
-            return self.pixels * (20 if self._image.format == "WEBP" else 12)
-        return self.pixels * 8 // reduction**2 + (self.pixels * 6 if "progressive" in self._image.info else 0)
+    @contextmanager
+    def decoded(
+        self, room: Room, background: Colour, extra: int = 0, reductions: Sequence[int] = (1,)
+    ) -> Iterator[Pixels]:
+        """The picture, or the first frame of an animation, with `extra` bytes of room for working on it.
 
-    def reduced(self, reduction: int) -> Array | None:
-        """A JPEG as stored, at 1/1, 1/2, 1/4 or 1/8 of its size. None for an unusual one that Pillow must read."""
+        A JPEG's size is divided by the first of `reductions`, among 1, 2, 4 and 8, with which it fits the room.
+        """
+
+        def plan(depth: int, copies: int = 0) -> tuple[int, int]:
+            needs = [(n, self._memory(depth, n, extra) + copies * len(self.file)) for n in reductions]
+            return next((need for need in needs if need[1] <= room.size), needs[-1])
+
+        if self.is_jpeg and self._mode != "CMYK":
+            reduction, size = plan(3)
+            with room.taken(size), closing(Pixels(self.stored_size, self.orientation, reduction)) as pixels:
+                pixels.array = self._decode_flawless(reduction)
+                if pixels.array is not None:
+                    yield pixels
+                    return
+        reduction, size = plan(self._pixel_bytes, copies=2 * self.is_jpeg)
+        with room.taken(size), closing(self._load(reduction, background)) as pixels:
+            yield pixels
+
+    def upright(self, background: Colour) -> Image.Image:
+        """For commands, which have no bound on memory."""
+        with self.decoded(Room(sys.maxsize), background) as pixels:
+            return pixels.upright()
+
+    def is_plain_jpeg(self, room: Room) -> bool:
+        """Whether it is complete, upright and RGB, so that any decoder reads it alike."""
+        if not (self.is_jpeg and self._mode == "RGB" and self.orientation == 1):
+            return False
+        with room.taken(self._memory(3, 8)):
+            return self._decode_flawless(8) is not None
+
+    def _memory(self, depth: int, reduction: int, extra: int = 0) -> int:
+        # A long, thin picture takes more for its rows' addresses, line buffers and filters than for its pixels.
+        kept = self.pixels * depth // reduction**2 + 100 * sum(self.stored_size)
+        return kept + max(self._passing_bytes, extra + STRIP_BYTES)
+
+    def _decode_flawless(self, reduction: int) -> Array | None:
+        """None for an unusual JPEG, which Pillow must read."""
+        if self._passing_bytes:
+            damage.check_scans(self.file)
         width, height = (-(-side // reduction) for side in self.stored_size)
-        colours = "RGB" if self.is_plain_jpeg else "CMYK"
+        colours = "CMYK" if self._mode == "CMYK" else "RGB"
+        scale = {"min_width": width, "min_height": height, "min_factor": reduction} if reduction > 1 else {}
         try:
-            pixels: Array = simplejpeg.decode_jpeg(
-                self.file, colours, min_width=width, min_height=height, min_factor=reduction
-            )
+            pixels: Array = simplejpeg.decode_jpeg(self.file, colours, **scale)
         except ValueError as error:
             if _LOST_PIXELS.search(str(error)):
-                raise _damaged(error) from None
+                raise damage.damaged(error) from None
             return None
         return pixels if pixels.shape[:2] == (height, width) else None
 
-    def upright(self, background: tuple[int, int, int]) -> Image.Image:
-        """The whole picture, or the first frame of an animation. It can be had once."""
-        image: Image.Image = self._image
-        del self._image  # Its pixels must be freed with the result.
-        if self._is_jpeg:
-            self.reduced(8)  # Pillow would fill in what a damaged file lacks.
-        if image.mode in ("I", "F"):
-            raise ValueError("the image has 32-bit or signed samples, whose range is unknown; send 8 or 16 bits")
+    def _load(self, reduction: int, background: Colour) -> Pixels:
+        if not self.is_jpeg or self._decode_flawless(8) is not None:
+            return _load(self.file, reduction, background)
+        with closing(_load(damage.with_filler(self.file), reduction, background)) as filled:
+            checksum = filled.checksum()
+        pixels = _load(self.file, reduction, background)
+        if pixels.checksum() != checksum:
+            pixels.close()
+            raise damage.damaged("its data ends before its pixels do")
+        return pixels
+
+
+def _load(file: bytes, reduction: int, background: Colour) -> Pixels:
+    with ExitStack() as on_failure:
         try:
+            image = on_failure.enter_context(closing(open_image(file)))
+            size = image.size
+            if reduction > 1:
+                image.draft(None, (image.width // reduction, image.height // reduction))
+            if image.format == "TIFF":
+                damage.check_tiff_strips(image)
             image.load()
-            orientation = _orientation(image)
-            image = _to_rgb(image, background)
+            if image.format == "PNG":
+                damage.check_png_rows(file, image)
         except Exception as error:  # Decoders raise errors of many kinds.
-            raise _damaged(error) from None
-        return turn(image, orientation)
-
-
-def turn(image: Image.Image, orientation: int) -> Image.Image:
-    return image.transpose(_TRANSPOSITIONS[orientation]) if orientation > 1 else image
+            raise damage.damaged(error) from None
+        on_failure.pop_all()
+    return Pixels(size, _orientation(image), reduction, image=image, background=background)
 
 
 def _orientation(image: Image.Image) -> int:
     try:
-        orientation = image.getexif().get(ExifTags.Base.Orientation)
+        orientation = image.getexif().get(Tag.Orientation)
     except Exception:  # Viewers too show a picture whose metadata is damaged.
         return 1
-    return int(orientation) if orientation in _TRANSPOSITIONS else 1
-
-
-def _to_rgb(image: Image.Image, background: tuple[int, int, int]) -> Image.Image:
-    if image.mode.startswith("I;16"):  # Pillow's conversion clips.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if not image.has_transparency_data:
-        return image if image.mode == "RGB" else image.convert("RGB")
-    layer = image if image.mode == "RGBA" else image.convert("RGBA")
-    blended = Image.new("RGB", image.size, background)
-    blended.paste(layer, mask=layer)
-    return blended
-
-
-def _damaged(error: Exception) -> ValueError:
-    return ValueError(f"the image is damaged or cut off: {error}")
+    return int(orientation) if orientation and orientation in range(2, 9) else 1

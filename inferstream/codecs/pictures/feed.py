@@ -1,6 +1,7 @@
 """Images for a model: as pixels for a bare engine, or as files for an ensemble."""
 
 import io
+from contextlib import closing
 from math import isqrt, prod
 from typing import Any
 
@@ -9,10 +10,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from inferstream.codecs.base import Allocate, Load, Misfit, Sample, Tensors
-from inferstream.codecs.pictures.decoding import Picture, decoding_room, image_file
+from inferstream.codecs.pictures.decoding import Picture, image_file
 from inferstream.codecs.pictures.placement import Pair, Placement
 from inferstream.codecs.pictures.preprocessor import image_config
 from inferstream.codecs.pictures.resizing import resize
+from inferstream.codecs.pictures.room import decoding_room
 from inferstream.codecs.shared.binding import Role, bind_inputs
 from inferstream.codecs.shared.feed import Feed, check_length
 from inferstream.schemas.config import Limits
@@ -47,6 +49,8 @@ class PixelFeed(Feed):
         self._is_grey = dims[0 if self.channels_first else 2] == 1
         self._config = self._read_config(config)
         self.smallest, self.largest = self._sizes(self._size_in(dims))
+        if isinstance(config.image, ImageConfig):
+            self._check_keys(config.image)
         self._order = [0] if self._is_grey else [2, 1, 0] if self._config.channels == "bgr" else [0, 1, 2]
         std = np.array(self._config.std)[self._order]
         self._gains, self._biases = self._config.scale / std, -np.array(self._config.mean)[self._order] / std
@@ -110,9 +114,9 @@ class PixelFeed(Feed):
     def _read_config(self, config: ModelConfig) -> ImageConfig:
         image = image_config(config)
         if self._dtype == np.uint8:
-            if isinstance(config.image, ImageConfig) and (any(config.image.mean) or config.image.std != (1, 1, 1)):
-                raise Misfit("image: a UINT8 input gets the pixels as they are; remove `mean` and `std`")
             image = image or ImageConfig()
+            if image.channels == "bgr" and image is not config.image:
+                raise Misfit("image: a UINT8 input may take RGB or, as its preprocessor says, BGR; write a table")
             return replace(image, resize=image.resize or "stretch", mean=(0, 0, 0), std=(1, 1, 1), scale=1)
         if not (image and image.resize):
             raise Misfit(
@@ -121,6 +125,18 @@ class PixelFeed(Feed):
                 "or name its preprocessor_config.json"
             )
         return image
+
+    def _check_keys(self, table: ImageConfig) -> None:
+        _refuse(table, ["file"], "this model takes pixels")
+        if self._dtype == np.uint8:
+            keys = ["mean", "std"] if table.scale == 1 else ["mean", "std", "scale"]
+            _refuse(table, keys, "a UINT8 input gets the pixels as they are")
+        if self._is_grey:
+            _refuse(table, ["channels"], "this model takes grey")
+        if table.resize == "crop" and (table.shortest_edge or max(self.largest)) >= max(self.largest):
+            _refuse(table, ["fill"], "this crop is never padded")
+        if table.resize == "fit" and self.smallest == (1, 1):
+            _refuse(table, ["fill", "align"], "this model takes any size, so nothing is padded")
 
     def _size_in(self, dims: Shape) -> Pair:
         return (dims[-1], dims[-2]) if self.channels_first else (dims[-2], dims[-3])
@@ -159,8 +175,8 @@ class FileFeed(Feed):
         if self._spec.fixed_elements != 1:
             raise Misfit("task: a model that takes files needs an input BYTES [1]")
         self._config = image_config(config) or ImageConfig()
-        if self._config.resize:
-            raise Misfit("image: this model takes image files and prepares them itself; remove `resize`")
+        keys = [key for key in ImageConfig.__struct_fields__ if key not in ("background", "file")]
+        _refuse(self._config, keys, "this model takes image files and prepares them itself")
         self._limits, self._room = limits, decoding_room(limits)
 
     def encode(self, input: ImageInput, load: Load) -> Sample:
@@ -177,14 +193,20 @@ class FileFeed(Feed):
         return {self._spec.name: np.stack([sample.tensors["file"] for sample in samples])}
 
     def _convert(self, picture: Picture) -> tuple[bytes, Placement]:
-        if picture.is_plain_jpeg and picture.is_rgb and picture.orientation == 1:
-            with self._room.taken(picture.memory(8)):
-                if picture.reduced(8) is not None:
-                    return picture.file, Placement.whole(picture.stored_size)
-        with self._room.taken(picture.memory()):
-            image, file = picture.upright(self._config.background), io.BytesIO()
-            image.info = {}
+        if picture.is_plain_jpeg(self._room):
+            return picture.file, Placement.whole(picture.stored_size)
+        file = io.BytesIO()
+        # The upright copy takes four bytes a pixel. The new file mostly takes the place of the decoded pixels.
+        with (
+            picture.decoded(self._room, self._config.background, 5 * picture.pixels) as pixels,
+            closing(pixels.upright()) as image,
+        ):
             image.save(file, self._config.file, compress_level=1, quality=100, subsampling=0)
         if file.tell() > self._limits.record:
-            raise Rejected("too_large", f"converted for the model, the image is larger than {self._limits.record}")
+            raise Rejected("too_large", "converted for the model, the image is larger than `limits.record`")
         return file.getvalue(), Placement.whole(image.size)
+
+
+def _refuse(table: ImageConfig, keys: list[str], reason: str) -> None:
+    if given := table.given(keys):
+        raise Misfit(f"image: {reason}; remove `{given[0]}`")

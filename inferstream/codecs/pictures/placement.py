@@ -61,6 +61,11 @@ def place(original: Pair, config: ImageConfig, smallest: Pair, largest: Pair) ->
         scale = min(ratios) if config.resize == "letterbox" else min(scale, *ratios)
     nudge = 0.5 if config.resize == "letterbox" else 1e-6
     resized = max(int(width * scale + nudge), 1), max(int(height * scale + nudge), 1)
+    if config.resize == "fit" and config.shortest_edge and scale == ratios[width < height]:
+        # The longer side is at its limit: transformers rounds the shorter, and works the longer out from that.
+        shorter = largest[width < height] * min(original) / max(original)
+        sides = max(round(shorter), 1), int(shorter * max(original) / min(original))
+        resized = sides if width < height else sides[::-1]
     canvas = (max(resized[0], smallest[0]), max(resized[1], smallest[1])) if config.resize == "fit" else largest
     if config.align == "start":
         return Placement(original, resized, canvas, (0, 0))

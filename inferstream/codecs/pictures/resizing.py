@@ -1,44 +1,57 @@
 """From an image file to 8-bit RGB at the model's size.
 
-Models are trained on pictures that Pillow or torchvision decoded whole and resized with anti-aliasing. For a JPEG most
-of that work can be skipped: libjpeg decodes at 1/2, 1/4 or 1/8 of the size, and OpenCV interpolates linearly. Between
-the two, a short filter makes the three steps together pass each spatial frequency as strongly as Pillow would.
-
-That suits the bilinear filter. The sharper ones keep detail that this distorts, so for them decoding stops at twice the
-final size and Pillow does the rest.
+Models are trained on pictures that Pillow or torchvision decoded whole and resized with anti-aliasing: first across,
+then down, rounding after each pass. Even another order of rounding changes a classifier's answer for one photograph in
+fifty. So we make the same two passes, for a JPEG with vector instructions.
 """
 
-from functools import lru_cache
+from collections.abc import Callable
+from importlib.util import find_spec
+from math import ceil, floor
 
 import cv2
 import numpy as np
 from PIL import Image
 
-from inferstream.codecs.pictures.decoding import Picture, Room, turn
+from inferstream.codecs.pictures import shortcut
+from inferstream.codecs.pictures.decoding import Picture
+from inferstream.codecs.pictures.pixels import MIRRORED, Pixels, strips, turn, turned
 from inferstream.codecs.pictures.placement import Pair, Placement, place
+from inferstream.codecs.pictures.room import Room
 from inferstream.schemas.model_config import ImageConfig
 from inferstream.schemas.tensor import Array
 
 cv2.setNumThreads(0)  # Batches run side by side already, and its idle threads spin.
 
-_MAX_STEP = 20  # Beyond it the filter is no longer short.
-_MAX_SIDE = 32_000  # OpenCV may hold coordinates in 16 bits.
+_HAS_SIMD = bool(find_spec("cykooz_resizer"))  # It is not built for Linux on Arm.
+if _HAS_SIMD:
+    import cykooz_resizer as simd
+
+_SIMD_FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}
+_REACH = 3  # Of the widest filter, in steps.
+_SAFE_MARGIN = 4
+
+Span = tuple[float, float]
+Resample = Callable[[Array, Pair, tuple[float, float, float, float], str], Array]
 
 
 def resize(picture: Picture, config: ImageConfig, smallest: Pair, largest: Pair, room: Room) -> tuple[Array, Placement]:
     """Returns what shows of the picture, as height x width x 3, and where it lies on the canvas."""
-    pixels = None
-    if picture.is_plain_jpeg and not config.exact:
-        width, height = picture.stored_size
-        placement = place((height, width) if picture.orientation > 4 else (width, height), config, smallest, largest)
-        pixels = _resize_jpeg(picture, placement, config.filter, room)
-    if pixels is None:
-        with room.taken(picture.memory()):
-            image = picture.upright(config.background)
-            placement = place(image.size, config, smallest, largest)
-            pixels = _resize_exactly(image, placement, config.filter)
-            del image
-    return pixels, placement
+    orientations = [picture.orientation] if picture.is_jpeg else [1, 6]
+    placements = {n > 4: place(turned(picture.stored_size, n), config, smallest, largest) for n in orientations}
+    reductions = _reductions(config, min(placements[picture.orientation > 4].step)) if picture.is_jpeg else [1]
+    extra = max(map(_working_bytes, placements.values()))
+    may_shorten = picture.is_jpeg and config.fast and config.filter == "bilinear"
+    if may_shorten:
+        extra = max(extra, 3 * picture.pixels // reductions[0] ** 2)
+    with picture.decoded(room, config.background, extra, reductions) as pixels:
+        placement = placements[pixels.orientation > 4]
+        if pixels.array is not None and pixels.orientation == 1 and placement == Placement.whole(pixels.size):
+            return pixels.array, placement
+        if may_shorten and (shortened := _resize_by_shortcut(pixels, placement)) is not None:
+            return shortened, placement
+        resample = _with_simd if picture.is_jpeg and _HAS_SIMD and not config.exact else _with_pillow
+        return _resize(pixels, placement, resample, config.filter), placement
 
 
 def sample(source: Array, matrix: list[list[float]], size: Pair, interpolation: int = cv2.INTER_LINEAR) -> Array:
@@ -48,62 +61,91 @@ def sample(source: Array, matrix: list[list[float]], size: Pair, interpolation: 
     return cv2.warpAffine(source, centres, size, flags=flags, borderMode=cv2.BORDER_REPLICATE)
 
 
-def _resize_exactly(image: Image.Image, placement: Placement, filter: str) -> Array:
-    # Only what shows is resized: the whole of a long, thin picture could be huge.
-    sides = zip(placement.covered, placement.offset * 2, placement.original * 2, placement.resized * 2, strict=True)
-    x0, y0, x1, y1 = ((edge - offset) * original / resized for edge, offset, original, resized in sides)
+def _reductions(config: ImageConfig, step: float) -> list[int]:
+    """What a JPEG's size may be divided by in decoding, the best first. A later one is for lack of memory."""
+    if config.exact:
+        return [1]
+    if config.fast:  # The sharper filters keep detail that scaled decoding distorts.
+        margin = 1 if config.filter == "bilinear" else 2
+        return [next((n for n in (8, 4, 2) if n * margin <= step), 1)]
+    return [1, *(n for n in (2, 4, 8) if n * _SAFE_MARGIN <= step)]
+
+
+def _working_bytes(placement: Placement) -> int:
+    """What the first pass makes."""
     left, top, right, bottom = placement.covered
-    return np.asarray(image.resize((right - left, bottom - top), Image.Resampling[filter.upper()], (x0, y0, x1, y1)))
+    rows = min((bottom - top + 2 * _REACH) * placement.step[1] + 2 * _REACH + 2, placement.original[1])
+    return 3 * (right - left) * ceil(rows)
 
 
-def _resize_jpeg(picture: Picture, placement: Placement, filter: str, room: Room) -> Array | None:
-    """None for a file that Pillow must decode."""
-    margin = 1 if filter == "bilinear" else 2
-    reduction = next((n for n in (8, 4, 2) if n * margin <= min(placement.step)), 1)
-    left, top, right, bottom = placement.covered
-    size = right - left, bottom - top
-    with room.taken(picture.memory(reduction)):
-        pixels = picture.reduced(reduction)
-        if pixels is None or (picture.orientation == 1 and size == placement.resized == placement.original):
-            return pixels
-        matrix = [[value / reduction for value in row] for row in _to_stored(picture, placement)]
-        steps = [abs(a + b) for a, b, _ in matrix]
-        if filter == "bilinear" and max(steps) <= _MAX_STEP and max(pixels.shape) <= _MAX_SIDE:
-            if max(steps) * reduction > 1:
-                across, down = (_correction(reduction, round(step, 2)) for step in steps)
-                pixels = cv2.sepFilter2D(pixels, -1, across, down, borderType=cv2.BORDER_REPLICATE)
-            return sample(pixels, matrix, size)
-        corners = np.array([[0, 0, 1], [*size, 1]]) @ np.transpose(matrix)
-        x0, y0, x1, y1 = np.sort(corners, 0).clip(0, pixels.shape[1::-1]).ravel()
-        stored = size[::-1] if picture.orientation > 4 else size
-        image = Image.fromarray(pixels).resize(stored, Image.Resampling[filter.upper()], (x0, y0, x1, y1))
-        return np.asarray(turn(image, picture.orientation))
+def _resize(pixels: Pixels, placement: Placement, resample: Resample, filter: str) -> Array:
+    """Works on the picture as it is stored, and only on what shows: the whole of a long, thin one could be huge."""
+    (across, width), (down, height) = _span(pixels, placement, 0), _span(pixels, placement, 1)
+    is_sideways = pixels.orientation > 4
+    length, breadth = turned(pixels.size, pixels.orientation)
+    reach = _REACH * max((down[1] - down[0]) / height, 1)
+    lines = range(max(floor(down[0] - reach), 0), min(ceil(down[1] + reach), breadth))
+
+    def one_pass(read: Callable[..., Array], lines: range, old: int, span: Span, new: int, vertical: bool) -> Array:
+        """Resizes each of `lines`, which are rows or columns, from `old` pixels to `new`."""
+        result = np.empty((new, len(lines), 3) if vertical else (len(lines), new, 3), np.uint8)
+        for strip in strips(lines.start, lines.stop, max(old, new)):
+            count, into = strip.stop - strip.start, slice(strip.start - lines.start, strip.stop - lines.start)
+            if vertical:
+                result[:, into] = resample(read(slice(None), strip), (count, new), (0, span[0], count, span[1]), filter)
+            else:
+                result[into] = resample(read(strip), (new, count), (span[0], 0, span[1], count), filter)
+        return result
+
+    narrow = Pixels((0, 0), array=one_pass(pixels.read, lines, length, across, width, is_sideways))
+    down = down[0] - lines.start, down[1] - lines.start
+    result = one_pass(narrow.read, range(width), len(lines), down, height, not is_sideways)
+    return np.asarray(turn(Image.fromarray(result), pixels.orientation)) if pixels.orientation > 1 else result
 
 
-def _to_stored(picture: Picture, placement: Placement) -> list[list[float]]:
-    """The matrix from the part of the canvas that shows the picture, to the picture as its file holds it."""
-    (across, down), (x, y) = placement.step, placement.offset
-    matrix = [[across, 0, max(-x, 0) * across], [0, down, max(-y, 0) * down]]
-    if picture.orientation > 4:
+def _resize_by_shortcut(pixels: Pixels, placement: Placement) -> Array | None:
+    """None for a picture that it does not suit."""
+    matrix, size = [], []
+    for axis in (0, 1):
+        (start, end), length = _span(pixels, placement, axis)
+        if _is_mirrored(pixels, axis):
+            start, end = end, start
+        matrix.append([0 if axis else (end - start) / length, (end - start) / length if axis else 0, start])
+        size.append(length)
+    if pixels.orientation > 4:
         matrix.reverse()
-    for row, side, mirrored in zip(matrix, picture.stored_size, ((2, 3, 7, 8), (3, 4, 6, 7)), strict=True):
-        if picture.orientation in mirrored:
-            row[:] = -row[0], -row[1], side - row[2]
-    return matrix
+    steps = [abs(a + b) for a, b, _ in matrix]
+    if pixels.array is None or max(steps) > shortcut.MAX_STEP or max(pixels.size) > shortcut.MAX_SIDE:
+        return None
+    return sample(shortcut.corrected(pixels.array, pixels.reduction, steps), matrix, (size[0], size[1]))
 
 
-@lru_cache(4096)
-def _correction(reduction: int, step: float) -> Array:
-    """The filter to apply to a reduced picture before interpolating it every `step` of its pixels."""
-    if step * reduction <= 1:
-        return np.ones(1, np.float32)
-    frequencies = np.linspace(0, 0.5, 129)[1:]
-    wanted = np.sinc(frequencies * step) ** 2  # Pillow's filter is a triangle.
-    # Scaled decoding averages blocks of pixels. Interpolation blurs by how far between pixels it lands.
-    given = np.sinc(frequencies) / np.sinc(frequencies / reduction)
-    given *= np.sinc(frequencies) ** 2 if step % 1 else 1 if step % 2 else np.cos(np.pi * frequencies)
-    offsets = range(1, max(round(step), 1) + 1)
-    effects = (2 * np.cos(2 * np.pi * np.outer(frequencies, offsets)) - 2) * given[:, None]
-    # The amplitudes in photographs fall with frequency.
-    taps = np.linalg.lstsq(effects / frequencies[:, None], (wanted - given) / frequencies)[0]
-    return np.array([*taps[::-1], 1 - 2 * taps.sum(), *taps], np.float32)
+def _is_mirrored(pixels: Pixels, axis: int) -> bool:
+    return pixels.orientation in MIRRORED[axis ^ (pixels.orientation > 4)]
+
+
+def _span(pixels: Pixels, placement: Placement, axis: int) -> tuple[Span, int]:
+    """Along an axis of the upright picture: the decoded pixels that show, and how many they become."""
+    edges, original = placement.covered[axis::2], placement.original[axis]
+    span = [(edge - placement.offset[axis]) * original / placement.resized[axis] for edge in edges]
+    if _is_mirrored(pixels, axis):
+        span = [original - span[1], original - span[0]]
+    return (span[0] / pixels.reduction, span[1] / pixels.reduction), edges[1] - edges[0]
+
+
+def _with_pillow(source: Array, size: Pair, box: tuple[float, float, float, float], filter: str) -> Array:
+    return np.asarray(Image.fromarray(source).resize(size, Image.Resampling[filter.upper()], box))
+
+
+def _with_simd(source: Array, size: Pair, box: tuple[float, float, float, float], filter: str) -> Array:
+    # In single precision, as Pillow takes it. So the box's start and length cannot add up to more than its end.
+    left, top, right, bottom = np.array(box, np.float32).tolist()
+    options = simd.ResizeOptions(
+        simd.ResizeAlg.convolution(simd.FilterType[_SIMD_FILTERS[filter]]),
+        crop_box=simd.CropBox(left, top, right - left, bottom - top),
+    )
+    result = simd.ImageData(*size, simd.PixelType.U8x3)
+    simd.Resizer().resize(
+        simd.ImageData(source.shape[1], source.shape[0], simd.PixelType.U8x3, source.tobytes()), result, options
+    )
+    return np.frombuffer(result.get_buffer(), np.uint8).reshape(size[1], size[0], 3)
