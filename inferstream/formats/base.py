@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from inferstream.schemas.config import Config, Limits
+from inferstream.schemas.footprint import check_size
 from inferstream.schemas.job import Headers, Job, Record
 from inferstream.schemas.messages import Rejected, Source
 from inferstream.schemas.names import unknown
@@ -85,4 +86,5 @@ def value_of(record: Record, limits: Limits) -> bytes:
         raise Rejected("malformed_request", f"the request is {'null' if value is None else 'empty'}")
     if len(value) > limits.record:
         raise Rejected("too_large", f"the request has {len(value)} bytes; the limit is {limits.record}")
+    check_size("converting the request", 2 * len(value), limits)
     return value

@@ -25,8 +25,9 @@ from inferstream.formats.headers import (
     without_credentials,
 )
 from inferstream.schemas.columns import attempt
-from inferstream.schemas.config import TOPIC_NAME, Config
+from inferstream.schemas.config import TOPIC_NAME, Config, Limits
 from inferstream.schemas.encoding import DECODE, ENCODE, UNREADABLE, decoders
+from inferstream.schemas.footprint import check_parse_size, too_large
 from inferstream.schemas.job import Job, Record
 from inferstream.schemas.messages import ABSENT, ErrorEvent, Rejected, Request, Result
 from inferstream.schemas.names import explain, quote
@@ -40,7 +41,10 @@ _READ_REQUEST = decoders(Request)
 _UNUSUAL = Request(ABSENT)
 _MILLISECONDS = msgspec.Meta(ge=EARLIEST_MS, lt=LATEST_MS)
 _USUAL_DEADLINE = "deadline_ms", Annotated[int, _MILLISECONDS] | Annotated[float, _MILLISECONDS] | None, None
-_READ_FIELDS = decoders(dict[str, msgspec.Raw])
+_READ_FIELDS = decoders(
+    msgspec.defstruct("Fields", [(name, msgspec.Raw, ABSENT) for name in Request.__struct_fields__])
+)
+"""Decodes no value, and skips unknown fields."""
 _READ_RAW = decoders(msgspec.Raw)
 _SALVAGED = {"id": decoders(str | int), "model": decoders(str), "reply_to": decoders(str)}
 _MEANS_JSON = [not (0x80 <= byte <= 0x9F or 0xDC <= byte <= 0xDF) for byte in range(256)]
@@ -60,6 +64,8 @@ class NativeFormat(Format):
         self.topics = {config.topics.replies, self.dead_letters}
         self._default_model, self._replies = default_model, config.topics.replies
         self._allows = lru_cache(4096)(self._is_allowed)
+        self._envelope_bytes = config.limits.memory // 32
+        """The most that a request may have beside the fields that stay encoded."""
         literal: Any = Literal
         model = ("model", literal[tuple(config.models) or None], default_model)
         self._read_usual = decoders(msgspec.defstruct("Usual", [model, _USUAL_DEADLINE], bases=(Request,)))
@@ -67,21 +73,23 @@ class NativeFormat(Format):
     def read(self, records: list[Record]) -> list[Job]:
         """Does for all usual records together what `_read_any` does for one of any kind, at a tenth of the cost."""
         values, keys = [record.value() or b" " for record in records], [record.key() for record in records]
-        headers = headers_of_each(records)
+        headers, limits = headers_of_each(records), self.config.limits
+        names, sizes = names_in(headers), sizes_of(values, keys, headers)
+        if max(sizes, default=0) > self._envelope_bytes:
+            values = [value if len(value) <= self._envelope_bytes else b" " for value in values]
         are_json = [_MEANS_JSON[value[0]] for value in values]
         requests = attempt(call, [self._read_usual[is_json] for is_json in are_json], values, otherwise=_UNUSUAL)
         models: list[Any] = [request.model for request in requests]
-        names, sizes = names_in(headers), sizes_of(values, keys, headers)
         jobs = list(map(Job, requests, are_json, sizes, models, records, keys, without_credentials(headers, names)))
         for index in marked(headers, names):
             jobs[index].model = ""
-        largest, is_routed = self.config.limits.record, not names.isdisjoint(_ROUTING)
+        largest, is_routed = limits.record, not names.isdisjoint(_ROUTING)
         for index, job in enumerate(jobs):
             request = job.request
             try:
                 if job.model and job.size <= largest:
                     if request.meta is not ABSENT:
-                        _check_meta(request.meta, job.is_json)
+                        _check_meta(request.meta, job.is_json, limits)
                     if is_routed or not (request.reply_to is None or self._allows(request.reply_to)):
                         self._route(job)
                     if request.id is None:
@@ -101,8 +109,10 @@ class NativeFormat(Format):
         try:
             if len(value) > (limit := self.config.limits.record):
                 raise Rejected("too_large", f"the request has {len(value)} bytes; the limit is {limit}")
+            if len(value) > self._envelope_bytes:
+                self._check_envelope(value, is_json)
             request = _READ_REQUEST[is_json](value)
-            _check_meta(request.meta, is_json)
+            _check_meta(request.meta, is_json, self.config.limits)
         except (*UNREADABLE, Rejected) as error:
             self._salvage(job, value, is_json)
             raise error if isinstance(error, Rejected) else _malformed(error, value, is_json) from None
@@ -143,6 +153,12 @@ class NativeFormat(Format):
         event.id = str(source)
         yield topic, encode(event), None, job.partition, [marker]
 
+    def _check_envelope(self, value: bytes, is_json: bool) -> None:
+        fields = _READ_FIELDS[is_json](value)
+        size = len(value) - len(fields.input) - len(fields.params) - len(fields.meta)
+        if size > self._envelope_bytes:
+            raise too_large(f"the request has {size} bytes beside `input`, `params` and `meta`", self.config.limits)
+
     def _read_any(self, record: Record) -> Job:
         jobs = blank_jobs([record], headers_of_each([record]))
         for_each(jobs, self._read_value)
@@ -177,12 +193,13 @@ class NativeFormat(Format):
             _READ_RAW[is_json](value)
             job.is_json = is_json
             fields = _READ_FIELDS[is_json](value)
-            for name in _SALVAGED.keys() & fields.keys():
-                with suppress(*UNREADABLE):
-                    setattr(job.request, name, _SALVAGED[name][is_json](fields[name]))
+            for name, read in _SALVAGED.items():
+                if 0 < len(getattr(fields, name)) <= self._envelope_bytes:
+                    with suppress(*UNREADABLE):
+                        setattr(job.request, name, read[is_json](getattr(fields, name)))
             with suppress(Rejected):
-                _check_meta(fields.get("meta", ABSENT), is_json)
-                job.request.meta = fields.get("meta", ABSENT)
+                _check_meta(fields.meta, is_json, self.config.limits)
+                job.request.meta = fields.meta
         job.request.model = job.request.model or self._default_model
         with suppress(Rejected):
             self.resolve(job)
@@ -206,10 +223,12 @@ def _check_extension(code: int, data: memoryview) -> None:
 _READ_META = msgspec.msgpack.Decoder(ext_hook=_check_extension).decode, DECODE[True]
 
 
-def _check_meta(meta: msgspec.Raw, is_json: bool) -> None:
+def _check_meta(meta: msgspec.Raw, is_json: bool, limits: Limits) -> None:
     """`meta` is copied into the reply as bytes, so it must be something that the reply's readers can parse."""
-    if len(meta) > MAX_META_BYTES:
-        raise Rejected("too_large", f"`meta` has {len(meta)} bytes; the limit is {MAX_META_BYTES}")
+    if len(meta) > MAX_META_DEPTH:
+        if len(meta) > MAX_META_BYTES:
+            raise Rejected("too_large", f"`meta` has {len(meta)} bytes; the limit is {MAX_META_BYTES}")
+        check_parse_size(meta, is_json, limits)
     try:
         level = [_READ_META[is_json](meta)] if meta else []
     except (*UNREADABLE, TypeError, ValueError, OverflowError) as error:

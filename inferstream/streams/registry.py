@@ -25,6 +25,8 @@ from google.protobuf.message_factory import GetMessageClass
 
 from inferstream.errors import SetupError
 from inferstream.formats.base import NotNow
+from inferstream.formats.parse_size import MeteredFile, check_protobuf_size, harmless_bytes
+from inferstream.schemas.config import Limits
 from inferstream.schemas.messages import Rejected
 from inferstream.schemas.source_config import RegistryConfig
 
@@ -33,7 +35,8 @@ _PATIENCE_SECONDS = 0.25
 _REFUSAL_SECONDS = 10
 _NO_SUCH_SUBJECT, _NO_SUCH_SCHEMA = 40401, 40403
 
-Reader = Callable[[bytes], Any]
+Reader = Callable[[bytes, Limits | None], Any]
+"""It is given the limits if the data is large enough to need a check."""
 
 
 class RegistryDeserializer:
@@ -60,13 +63,15 @@ class RegistryDeserializer:
     def read_known(self, value: bytes) -> Any:
         if not (self._frame and value.startswith(self._frame)):
             self._frame = self._identify(value)[0]
-        return self._readers[self._frame](value[len(self._frame) :])
+        return self._readers[self._frame](value[len(self._frame) :], None)
 
-    def read(self, value: bytes, topic: str) -> Any:
+    def read(self, value: bytes, topic: str, limits: Limits) -> Any:
         frame, schema = self._identify(value)
         read = self._readers.get(frame) or self._await(frame, schema, f"{topic}-value")
         try:
-            return read(value[len(frame) :])
+            return read(value[len(frame) :], limits if len(value) > harmless_bytes(limits) else None)
+        except Rejected:
+            raise
         except Exception as error:  # Avro's decoder raises whatever the bytes lead it to.
             message = f"the event does not match its schema, {schema.id or schema.guid}: {type(error).__name__}"
             raise Rejected("malformed_request", message) from None
@@ -143,15 +148,21 @@ class RegistryDeserializer:
         parser: Any = AvroDeserializer(self.client)
         parsed = parser._get_parsed_schema(schema)
         if (parsed["type"] if isinstance(parsed, dict) else parsed) == "bytes":  # Confluent writes these bare.
-            return bytes
-        return lambda data: schemaless_reader(io.BytesIO(data), parsed)
+            return lambda data, limits: data
+        return lambda data, limits: schemaless_reader(MeteredFile(data, limits) if limits else io.BytesIO(data), parsed)
 
     def _protobuf_reader(self, schema: Any, wanted: SchemaId) -> Reader:
         parser: Any = ProtobufDeserializer(Empty, None, self.client)
         file, pool = parser._get_parsed_schema(schema)
         descriptor = parser._get_message_desc(pool, pool.FindFileByName(file.name), wanted.message_indexes)
         parse, convert = GetMessageClass(descriptor).FromString, _converter(descriptor, self._names)
-        return lambda data: convert(parse(data))
+
+        def read(data: bytes, limits: Limits | None) -> Any:
+            if limits:
+                check_protobuf_size(data, descriptor, limits)
+            return convert(parse(data))
+
+        return read
 
 
 @lru_cache(4096)

@@ -1,6 +1,7 @@
 """HTTP calls as a source and a sink of the pipeline."""
 
 import asyncio
+import io
 import time
 from collections import Counter, defaultdict
 from contextlib import suppress
@@ -10,8 +11,11 @@ from aiohttp import web
 
 from inferstream.pipeline import Pipeline
 from inferstream.schemas.config import Config
+from inferstream.schemas.footprint import too_large
 from inferstream.schemas.job import Job
 from inferstream.schemas.messages import Failure, Rejected
+from inferstream.telemetry.logs import redact
+from inferstream.web.responses import PIECE, Responses
 
 _SWEEP_SECONDS = 0.25
 
@@ -26,8 +30,9 @@ class Overloaded(Rejected):
 class Calls:
     """The calls that arrive in one turn of the event loop are submitted together, and so share a batch."""
 
-    def __init__(self, config: Config, pipeline: Pipeline) -> None:
-        self._pipeline, self._patience, self._largest = pipeline, config.web.wait, config.limits.record
+    def __init__(self, config: Config, pipeline: Pipeline, responses: Responses) -> None:
+        self._pipeline, self._patience, self._limits = pipeline, config.web.wait, config.limits
+        self._responses = responses
         self._loop = asyncio.get_running_loop()
         self._arrived: dict[str, list[Job]] = defaultdict(list)
         self._open: dict[Job, tuple[asyncio.Future[Any], web.Request]] = {}
@@ -37,19 +42,23 @@ class Calls:
         self._held: Counter[str] = Counter()
         """The bytes of the calls that are open, by model."""
 
-    async def body(self, request: web.Request) -> bytes:
-        """Reads a body within the limits of size, time and memory, or raises `Rejected`."""
-        stream, pieces, size = request.content, list[bytes](), 0
-        if stream.is_eof() and stream.total_bytes <= self._largest and "Content-Encoding" not in request.headers:
+    async def body(self, request: web.Request, copies: int = 1) -> bytes:
+        """Reads a body within the limits of size, time and memory, or raises `Rejected`.
+
+        `copies` is how many times its size it will take to decode.
+        """
+        stream, largest = request.content, min(self._limits.record, self._limits.memory // 2 // copies)
+        if stream.is_eof() and stream.total_bytes <= largest and "Content-Encoding" not in request.headers:
             return stream.read_nowait()
+        pieces, size = io.BytesIO(), 0  # To join a list would take twice the memory.
         try:
             async with asyncio.timeout(self._patience):
-                while max(size, request.content_length or 0) <= self._largest:
+                while max(size, request.content_length or 0) <= largest:
                     if not (piece := await stream.readany()):
-                        return b"".join(pieces)
+                        return pieces.getvalue()
                     if self._receiving > max(size, self._pipeline.budget.requests.size // 2):
                         raise Overloaded
-                    pieces.append(piece)
+                    pieces.write(piece)
                     size += len(piece)
                     self._receiving += len(piece)
         except TimeoutError:
@@ -58,7 +67,9 @@ class Calls:
             raise Rejected("malformed_request", "the body is cut off or wrongly encoded") from None
         finally:
             self._receiving -= size
-        raise Rejected("too_large", f"the body is larger than {self._largest}")
+        if largest < self._limits.record:
+            raise too_large(f"the body has over {largest} bytes", self._limits)
+        raise Rejected("too_large", f"the body is larger than {largest}")
 
     async def run(self, job: Job, request: web.Request) -> None:
         """Gives `job` its outcome. Raises `Rejected` if it is not taken or not waited for."""
@@ -81,6 +92,8 @@ class Calls:
         self._held[job.model] += size
         try:
             await answered
+            if _may_be_large(job):
+                await self._wait_for_room(job)
         finally:
             self._held[job.model] -= size
         if not has_deadline and type(job.outcome) is Failure and job.outcome.code == "deadline_exceeded":
@@ -104,10 +117,23 @@ class Calls:
         self._sweeper = self._sweeper or self._loop.call_later(_SWEEP_SECONDS, self._sweep)
 
     def _finish(self, jobs: list[Job]) -> None:
+        done = []
         for job in jobs:
             if (call := self._open.pop(job, None)) and not call[0].done():
                 call[0].set_result(None)
-        self._loop.call_soon(self._pipeline.release, jobs)  # after their handlers have encoded the replies
+                if _may_be_large(job):
+                    continue
+            done.append(job)
+        self._loop.call_soon(self._pipeline.release, done)  # after their handlers have encoded the replies
+
+    async def _wait_for_room(self, job: Job) -> None:
+        """Meanwhile its outcome stays in the budget, so that the model makes no more than can be written."""
+        try:
+            await self._responses.wait_for_room()
+        finally:
+            self._loop.call_soon(self._pipeline.release, [job])
+        if self._responses.is_full:
+            raise Overloaded
 
     def _sweep(self) -> None:
         """aiohttp does not tell a handler that its caller has gone."""
@@ -124,9 +150,14 @@ class Calls:
                 answered.set_exception(reason)
 
 
+def _may_be_large(job: Job) -> bool:
+    """In JSON a number may take several times its bytes."""
+    return 8 * job.outcome_size + len(job.request.meta) > PIECE
+
+
 def _stopping() -> Rejected:
     return Rejected("model_unavailable", "the worker is stopping", retryable=True)
 
 
 def unavailable(model: str, problem: str) -> Rejected:
-    return Rejected("model_unavailable", f"model {model!r} cannot be called: {problem}", retryable=True)
+    return Rejected("model_unavailable", f"model {model!r} cannot be called: {redact(problem)}", retryable=True)

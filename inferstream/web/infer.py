@@ -23,6 +23,7 @@ from inferstream.telemetry import metrics
 from inferstream.triton.errors import TritonError
 from inferstream.web.calls import OVERLOADED, Calls, Overloaded, unavailable
 from inferstream.web.guard import Guard
+from inferstream.web.responses import Responses
 
 T = TypeVar("T")
 Handler = Callable[[web.Request], Awaitable[web.Response]]
@@ -58,12 +59,12 @@ def add_routes(application: web.Application, worker: Worker) -> None:
         return
     guard, api = Guard(worker.config.web), _Api(worker)
 
-    def guarded(handler: Handler) -> Handler:
-        async def handle(request: web.Request) -> web.Response:
+    def guarded(handler: Handler) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
+        async def handle(request: web.Request) -> web.StreamResponse:
             if refusal := guard.refusal(request):
                 return _error(Failure("malformed_request", refusal[1]), refusal[0])
             try:
-                return await handler(request)
+                return await api.responses.write(request, await handler(request))
             except Rejected as rejection:
                 return _error(rejection.failure, _status(rejection.failure))
 
@@ -84,7 +85,8 @@ def add_routes(application: web.Application, worker: Worker) -> None:
 class _Api:
     def __init__(self, worker: Worker) -> None:
         self._config, self._pipeline = worker.config, worker.pipeline
-        self.calls = Calls(worker.config, worker.pipeline)
+        self.responses = Responses(worker.pipeline, worker.config.web.wait)
+        self.calls = Calls(worker.config, worker.pipeline, self.responses)
         self._native, self._cortex = NativeFormat(worker.config), CortexFormat(worker.config)
         self._numbers = count(1)
         self._answered: list[Job] = []
@@ -102,20 +104,21 @@ class _Api:
                 raise Rejected("reply_topic_refused", "over HTTP the reply is the response; leave out `reply_to`")
             await self.calls.run(job, request)
             if type(job.outcome) is not Failure:
-                result = self._encode(self._native.result, job)[1]
+                result = self._encode(self._native_result, job)
                 self._count(job)
                 return web.Response(body=result, headers=_HEADERS[job.is_json])
         except Rejected as rejection:
             job = replace(job, outcome=rejection.failure)  # The pipeline may still have the original.
         self._count(job)
-        return _respond(next(self._native.error(job))[1], _status(job.outcome), job.is_json)
+        event = next(value for _, value, *_ in self._native.error(job) if self.responses.takes(value))
+        return _respond(event, _status(job.outcome), job.is_json)
 
     async def cortex(self, request: web.Request) -> web.Response:
         """The status is 200 whatever the outcome: its clients read no other response."""
         job = self._blank_job(request)
         job.is_json = False
         try:
-            job.request.model, content = self._cortex.read(await self.calls.body(request))
+            job.request.model, content = self._cortex.read(await self.calls.body(request, copies=3))
             self._native.resolve(job)
             job.request.input = self._cortex.input(job.model, content, partial(self._signature, job.model))
             job.size += 2 * len(content)
@@ -189,10 +192,15 @@ class _Api:
             job.headers = [(name, headers[name].encode(errors="replace")) for name in _TRACE_HEADERS if name in headers]
         return job
 
-    @staticmethod
-    def _encode(write: Callable[[Job], T], job: Job) -> T:
+    def _native_result(self, job: Job) -> bytes | None:
+        return self._native.result(job)[1]
+
+    def _encode(self, write: Callable[[Job], bytes | None], job: Job) -> bytes | None:
         with encoding_output():
-            return write(job)
+            body = write(job)
+        if not self.responses.takes(body):
+            raise Overloaded
+        return body
 
     def _count(self, job: Job) -> None:
         """Metrics are updated once for all the calls that end in one turn of the event loop."""

@@ -312,3 +312,15 @@ def test_a_token_guards_every_route_and_a_stop_answers_every_call(deploy, folder
         wait_for(lambda: infer(worker, times([1], deadline_ms=10**12), right).status == 503)
     assert (under_way.result().status, waiting.result().status, worker.wait_exit()) == (200, 503, 0)
     assert "open-sesame" not in worker.output()
+
+
+def test_a_caller_that_stops_reading_is_hung_up_on(deploy, triton):
+    load_model(triton, "http_wide", *VECTOR, 'return {"y": np.ones((1, 2_000_000), np.float32)}')
+    worker = deploy(models={"http_wide": {}}, web={"infer": True, "wait": "2s"}).start()
+    with closing(http.client.HTTPConnection("127.0.0.1", worker.port, timeout=30)) as connection:
+        connection.request("POST", "/v1/infer", msgpack.packb({"model": "http_wide", "input": {"x": [1]}}))
+        response = connection.getresponse()
+        wait_for(lambda: metric(worker, "budget_used_bytes") == 0)
+        with pytest.raises((ConnectionError, http.client.IncompleteRead)):
+            response.read()
+    assert "Traceback" not in worker.output()

@@ -66,7 +66,7 @@ class MlserverFormat(NativeFormat):
 
     def _read_value(self, job: Job) -> None:
         job.request.id = None
-        read_json(job, value_of(job.record, self.config.limits))
+        read_json(job, value_of(job.record, self.config.limits), self.config.limits)
 
     def _cloud_event(self, model: str) -> Headers:
         server, namespace = self._settings.server_name, self._settings.namespace

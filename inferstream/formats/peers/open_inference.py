@@ -9,7 +9,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Raw, Struct
 
+from inferstream.schemas.config import Limits
 from inferstream.schemas.encoding import DECODE, ENCODE, UNREADABLE
+from inferstream.schemas.footprint import check_parse_size, check_size
 from inferstream.schemas.job import Job
 from inferstream.schemas.messages import Rejected
 from inferstream.schemas.names import explain, quote
@@ -61,20 +63,22 @@ class _Response(Struct, gc=False):
 _read_message, _read_id = msgspec.json.Decoder(_Message).decode, msgspec.json.Decoder(_Identified).decode
 
 
-def read_json(job: Job, value: bytes, *, may_be_response: bool = False) -> None:
+def read_json(job: Job, value: bytes, limits: Limits, *, may_be_response: bool = False) -> None:
     """Fills a job from a request, or from a response whose outputs are to be its inputs. Raises `Rejected`."""
     value = value.removeprefix(BOM_UTF8)
     try:
         try:
+            check_parse_size(value, True, limits)
             message = _read_message(value)
-        except msgspec.ValidationError:
+        except (msgspec.ValidationError, Rejected):
             job.request.id = _read_id(value).id or job.request.id
             raise
         job.request.id = message.id or job.request.id
         tensors, wanted = message.inputs, message.outputs or []
         if tensors is None and may_be_response:
             tensors, wanted = message.outputs, []
-        fill(job, [(tensor.name, _convert(tensor)) for tensor in tensors or ()], [output.name for output in wanted])
+        inputs = [(tensor.name, _convert(tensor, limits)) for tensor in tensors or ()]
+        fill(job, inputs, [output.name for output in wanted])
     except UNREADABLE as error:
         reason = explain(error, "field", None)
         raise Rejected("malformed_request", f"the request is not Open Inference Protocol JSON: {reason}") from None
@@ -102,18 +106,21 @@ def write_json(job: Job, version: str) -> bytes:
     return ENCODE[True](_Response(job.model, version, str(job.request.id), {}, outputs))
 
 
-def _convert(tensor: _Tensor) -> Tensor:
+def _convert(tensor: _Tensor, limits: Limits) -> Tensor:
     shape, datatype = tensor.shape, tensor.datatype
     if shape is None or datatype is None or not tensor.data:
         raise Rejected("malformed_request", f"the input {quote(tensor.name)} needs `shape`, `datatype` and `data`")
     data: Any = tensor.data
     if datatype == "BYTES":
+        is_base64 = tensor.parameters and tensor.parameters.content_type == "base64"
+        if is_base64:  # Each text gets a dict.
+            check_size("decoding base64", 4 * check_parse_size(data, True, limits), limits)
         data = DECODE[True](data)
         texts = data if type(data) is list else [data]
         # MLServer's own examples give the length of a single text as its shape.
         if len(texts) == 1 and type(texts[0]) is str and shape in ((len(texts[0]),), (len(texts[0].encode()),)):
             shape = (1,)
-        if tensor.parameters and tensor.parameters.content_type == "base64":
+        if is_base64:
             data = _as_base64(data)
     elif row := _ONE_ROW.fullmatch(data):
         data = Raw(row[1])  # The codec is quickest with a flat list.

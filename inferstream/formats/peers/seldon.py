@@ -16,9 +16,11 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 from inferstream.formats.base import Format, Reply, value_of
 from inferstream.formats.blanks import blank_jobs, for_each
 from inferstream.formats.headers import ERROR_HEADER, headers_of_each
+from inferstream.formats.parse_size import check_protobuf_size, harmless_bytes
 from inferstream.formats.peers.open_inference import MAX_TENSORS, fill, outputs_of, read_json, write_json
-from inferstream.schemas.config import Config
+from inferstream.schemas.config import Config, Limits
 from inferstream.schemas.encoding import protobuf_head
+from inferstream.schemas.footprint import VALUE_BYTES, check_size
 from inferstream.schemas.job import Headers, Job, Record
 from inferstream.schemas.messages import Rejected, Request
 from inferstream.schemas.names import quote, unknown
@@ -83,23 +85,26 @@ class SeldonFormat(Format):
             yield topic, code.encode(), None, partition, markers
 
     def _parse(self, job: Job) -> None:
-        job.partition = job.record.partition()
-        value = value_of(job.record, self.config.limits)
+        job.partition, limits = job.record.partition(), self.config.limits
+        value = value_of(job.record, limits)
         kind = (dict(job.headers or ()).get(_TYPE_HEADER) or b"").decode(errors="replace")
         if kind not in _PROTOBUF_TYPES:
             raise Rejected("malformed_request", unknown(_TYPE_HEADER, kind, filter(None, _PROTOBUF_TYPES)))
         if value[0] == 0:
             value = value[_FRAME.size :]
         for message_type in _PROTOBUF_TYPES[kind]:
+            if value.startswith(b"{"):  # In protobuf it would open a group, which these messages do not have.
+                break
+            check_protobuf_size(value, message_type.DESCRIPTOR, limits)
             try:
-                if _read_protobuf(job, message_type.FromString(value)):
+                if _read_protobuf(job, message_type.FromString(value), limits):
                     return
             except DecodeError:
                 continue
         if kind.startswith("proto") or not (kind or b"{" in value[:100]):
             expected = kind or "a ModelInferRequest, a ModelInferResponse or JSON"
             raise Rejected("malformed_request", f"the request is not {expected} with tensors in it")
-        read_json(job, value, may_be_response=kind != "json/inferModelRequest")
+        read_json(job, value, limits, may_be_response=kind != "json/inferModelRequest")
 
     def _write_protobuf(self, job: Job) -> bytes:
         outputs, id = outputs_of(job), str(job.request.id)
@@ -129,7 +134,7 @@ def _common_part(model: str, version: str, *forms: tuple[str, str, Shape]) -> by
     return bytes(ModelInferResponse(model_name=model, model_version=version, outputs=outputs).SerializeToString())
 
 
-def _read_protobuf(job: Job, message: Any) -> bool:
+def _read_protobuf(job: Job, message: Any, limits: Limits) -> bool:
     """Says whether the message has tensors with data. Bytes of another kind often parse, but have none.
 
     A slice of a repeated field is a list, and far quicker to make than by iterating.
@@ -151,7 +156,7 @@ def _read_protobuf(job: Job, message: Any) -> bool:
     for index, tensor in enumerate(tensors[:]):
         name, datatype = tensor.name, tensor.datatype
         if raw:
-            data = _split(raw[index], name) if datatype == "BYTES" else raw[index]
+            data = _split(raw[index], name, limits) if datatype == "BYTES" else raw[index]
         else:
             data = getattr(tensor.contents, _CONTENTS.get(datatype, "fp32_contents"))[:]
         inputs.append((name, Tensor(datatype, tensor.shape[:], data)))
@@ -159,7 +164,11 @@ def _read_protobuf(job: Job, message: Any) -> bool:
     return True
 
 
-def _split(data: bytes, name: str) -> list[bytes]:
+def _split(data: bytes, name: str, limits: Limits) -> list[bytes]:
+    at = size = 0
+    while len(data) - at > harmless_bytes(limits):
+        at, size = at + 4 + int.from_bytes(data[at : at + 4], "little"), size + VALUE_BYTES
+        check_size("parsing the request", size, limits)
     try:
         return split_elements(data)
     except ValueError as error:

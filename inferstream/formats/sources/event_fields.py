@@ -58,12 +58,11 @@ class Fields:
         self.numeric: set[str] = set()
         """The inputs that are known to take numbers."""
 
-    @property
-    def schema(self) -> Any:
-        """The type with which msgspec decodes these fields, and skips all others."""
+    def schema(self, leaf: Any = Any) -> Any:
+        """The type with which msgspec decodes these fields, each as a `leaf`, and skips all others."""
 
         def only(tree: dict[str, Any]) -> Any:
-            fields = {name: Any if branch is None else only(branch) | None for name, branch in tree.items()}
+            fields = {name: leaf if branch is None else only(branch) | None for name, branch in tree.items()}
             return TypedDict("Event", fields, total=False)  # type: ignore[operator]
 
         return only(tree_of(self._steps))

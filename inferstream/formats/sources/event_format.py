@@ -20,12 +20,14 @@ from inferstream.formats.dead_letter import FORMAT_HEADER
 from inferstream.formats.deadlines import check_milliseconds
 from inferstream.formats.headers import headers_of_each, marked, names_in, origin_of
 from inferstream.formats.native import NativeFormat
+from inferstream.formats.parse_size import harmless_bytes
 from inferstream.formats.sources.event_fields import Fields, misfit, tensor_for_json
 from inferstream.formats.sources.json_numbers import number_reader
 from inferstream.formats.sources.unmatched import SAMPLE, UnmatchedPaths
 from inferstream.schemas.columns import attempt
-from inferstream.schemas.config import Config
+from inferstream.schemas.config import Config, Limits
 from inferstream.schemas.encoding import ENCODE, UNREADABLE, decoders
+from inferstream.schemas.footprint import check_parse_size
 from inferstream.schemas.inputs import GenerationInput, ImageInput, ImageOrTextInput, PaintingInput, TextInput
 from inferstream.schemas.job import Headers, Job, Record
 from inferstream.schemas.messages import ABSENT, Failure, Rejected, Request, failure_from
@@ -44,11 +46,11 @@ _MAY_QUOTE_DATA = ("invalid_input", "not_found", "inference_failed", "invalid_ou
 class Deserializer(Protocol):
     """Gives the event in a record's value as dicts and lists."""
 
-    def read(self, value: bytes, topic: str) -> Any:
+    def read(self, value: bytes, topic: str, limits: Limits) -> Any:
         """Raises `Rejected` or `NotNow`."""
 
     def read_known(self, value: bytes) -> Any:
-        """Looks nothing up, and raises anything for a value that `read` must judge."""
+        """For small values. Looks nothing up, and raises anything for a value that `read` must judge."""
 
 
 class SourceFormat(NativeFormat):
@@ -75,10 +77,11 @@ class SourceFormat(NativeFormat):
         self._max_age_ms = None if source.max_age is None else source.max_age * 1000
         self._fields = Fields(source, takes_tensors=self._takes_tensors)
         self._decode = (
-            partial(deserialize.read, topic=source.topic)
+            partial(deserialize.read, topic=source.topic, limits=config.limits)
             if deserialize
-            else decoders(Any if transform else self._fields.schema)[self._is_json]
+            else decoders(Any if transform else self._fields.schema())[self._is_json]
         )
+        self._select = decoders(self._fields.schema(Raw))[self._is_json]
         self._decode_known = deserialize.read_known if deserialize else self._decode
         self._transform, self._unmatched = transform, UnmatchedPaths(name, source, self._fields)
         is_plain = source.value == "json" and source.input and self._takes_tensors
@@ -122,7 +125,7 @@ class SourceFormat(NativeFormat):
         names = names_in(headers)
         if self._transform or source.is_bare or _SCHEMA_ID_HEADER in names:
             return [job for job, own in zip(jobs, headers, strict=True) if self._read_event(job, own or [], now)]
-        largest = self.config.limits.record
+        largest = min(self.config.limits.record, harmless_bytes(self.config.limits))
         values = [
             job.record.value() if job.size <= largest and now <= (job.request.deadline_ms or now) else None
             for job in jobs
@@ -207,6 +210,8 @@ class SourceFormat(NativeFormat):
                 return {kind: value.decode("utf-8-sig") if kind == "text" else value}
             if kind == "json":
                 return self._read_json(value[_SCHEMA_ID_BYTES:] if value[0] == 0 else value.removeprefix(BOM_UTF8))
+            if kind == "msgpack":
+                self._check_size(value)
             return self._decode((dict(headers).get(_SCHEMA_ID_HEADER) or b"") + value)
         except (*UNREADABLE, TypeError, ValueError, OverflowError) as error:
             is_plain = isinstance(error, msgspec.DecodeError | RecursionError)
@@ -214,13 +219,24 @@ class SourceFormat(NativeFormat):
             reason = explain(error, "field", None) if is_plain else reason
             raise Rejected("malformed_request", f"the event cannot be read as {kind}: {reason}") from None
 
+    def _check_size(self, value: bytes) -> None:
+        """Without a transform, only the fields that the source reads count."""
+        try:
+            check_parse_size(value, self._is_json, self.config.limits)
+        except Rejected:
+            if self._transform:
+                raise
+            check_parse_size(ENCODE[self._is_json](self._select(value)), self._is_json, self.config.limits)
+
     def _read_json(self, value: bytes) -> Any:
         try:
+            self._check_size(value)
             return self._decode(value)
         except msgspec.DecodeError:
             if not (b"NaN" in value or b"Infinity" in value):
                 raise
         # They are no JSON, but Python's producers write them, often in fields that the model has no use for.
+        check_parse_size(value, True, self.config.limits)
         return self._decode(msgspec.json.encode(json.loads(value, parse_constant=lambda _: None)))
 
     def _fill(self, request: Request, event: Any) -> bool:
