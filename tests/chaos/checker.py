@@ -58,7 +58,7 @@ class Checker:
             text = b"".join([record.value or b"", *filter(None, headers.values())])
             for secret in self._secrets:
                 if secret in text:
-                    self._note(LEAKED, number, f"{secret} is in {topic}")
+                    self._note(LEAKED, number, f"has {secret.decode()!r} in {topic}")
             if topic == DEAD_LETTERS:
                 self._take_letter(number, record, headers)
             else:
@@ -140,7 +140,7 @@ class Checker:
             finding = RETRYABLE if is_retryable else FAILED
         if (finding, number) not in self._misjudged:  # Its reply and its dead letter count as one.
             self._misjudged.add((finding, number))
-            self._note(finding, number, f"got {code}{', retryable' * is_retryable}: {message[:300]}")
+            self._note(finding, number, f"got {code}{', retryable' * is_retryable}: {message[:300]!r}")
 
     def _note(self, finding, number, what):
         kind = self._sent.kinds[number]

@@ -112,6 +112,7 @@ class Rig:
             self._check()
         self._announce("the end")
         self._sender.finish_stream()
+        self._stalled_at.clear()  # Whatever can still be answered is waited for.
         self._catch_up()
         self._end_workers(range(self._seats), signal.SIGTERM)
         for deployment in self._all:
