@@ -54,7 +54,8 @@ def test_a_box_maps_back_to_the_upright_original(resize, format, orientation):
         ]
         return yolo_output("yolov8", [left, top, left + width, top + height, 0.9, 1])[None]
 
-    table = {"task": "detection", "head": "yolo", "image": {"resize": resize, "fill": 0}}
+    image = {"resize": resize} | ({"fill": 0} if resize == "letterbox" else {})
+    table = {"task": "detection", "head": "yolo", "image": image}
     codec = codec_for(f"x FP32 3 64 64 -> y FP32 7 {CELLS}", **table)
     (answer,) = run(codec, find_white, {"image": saved(Image.fromarray(stored), format, orientation)})
     assert answer["image"] == {"width": 1011, "height": 371}

@@ -11,3 +11,12 @@ def repository(tmp_path):
 @pytest.fixture
 def model(tmp_path):
     return linear(tmp_path / "m.onnx")
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    def write(text):
+        (tmp_path / "recipe.toml").write_text(text)
+        return "--recipe", tmp_path / "recipe.toml"
+
+    return write

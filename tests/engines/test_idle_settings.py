@@ -7,15 +7,6 @@ from tests.engines.kit import build, config_of, refusal, save, sequence
 SHORT = '{ shapes.x = "1:8:16" }'
 
 
-@pytest.fixture
-def recipe(tmp_path):
-    def write(text):
-        (tmp_path / "recipe.toml").write_text(text)
-        return "--recipe", tmp_path / "recipe.toml"
-
-    return write
-
-
 @pytest.mark.parametrize(
     ("arguments", "text", "complaint"),
     [

@@ -39,15 +39,6 @@ profiling_verbosity = "detailed"
 
 
 @pytest.fixture
-def recipe(tmp_path):
-    def write(text):
-        (tmp_path / "recipe.toml").write_text(text)
-        return "--recipe", tmp_path / "recipe.toml"
-
-    return write
-
-
-@pytest.fixture
 def builds(monkeypatch):
     """The network and configuration of each build, as TensorRT gets them."""
     seen, original = [], trt.Builder.build_serialized_network
