@@ -76,7 +76,7 @@ def command(
     from inferstream.config import load_config
     from inferstream.schemas.config import Config
     from inferstream.send.entries import Reading, takes_of
-    from inferstream.send.files import list_files, read_file
+    from inferstream.send.files import check_options, list_files, read_file
     from inferstream.send.sending import model_table, reply_line, send
 
     gc.freeze()  # Collections would otherwise walk all that was imported.
@@ -85,15 +85,18 @@ def command(
     settings: Any = {key: value for key, value in {"url": url, "reply_to": reply_to}.items() if value}
     if url and (token := os.environ.get("INFERSTREAM_WEB__TOKEN")):
         settings["token"] = token
-    if draw:
-        from inferstream.send.gallery import Gallery
-
-        gallery = Gallery(draw, _note)
     count, failures, first_failure, started = 0, 0, "", time.monotonic()
     with Client(config, timeout=timeout, **settings) as client:
         table = model_table(name, config, client if url else None)
         reading = Reading(takes=takes_of(table), limit=config.limits.record, **how)
         paths = list_files(files, reading, _note)
+        check_options(paths, reading)
+        if draw:
+            from inferstream.send.gallery import Gallery
+
+            if table.codec or table.tokenizer or table.task in ("tensor", "embedding", "text_generation"):
+                raise SetupError(f"--draw is for results that can be drawn, and those of {name} cannot")
+            gallery = Gallery(draw, _note)
         entries = chain.from_iterable(read_file(path, reading, _note) for path in paths)
         options = {"params": dict(params) or None, "version": version or None}
         with _flushing(), _output(paths) as show:

@@ -23,7 +23,7 @@ class WebConfig(Struct, frozen=True, kw_only=True):
     token: Secret | None = None
     """The bearer token that those routes and the status page need. `infer` requires it off loopback."""
     wait: Duration = Duration(30)
-    """How long a call may take to send its body and, unless it has a `deadline_ms`, may wait for its turn."""
+    """How long a call may take to send its body, leave its response unread or, without a `deadline_ms`, queue."""
     aliases: dict[str, str] = {}
     """For `POST /v1/cortex`, the model or `sha256:<hex>` content that each `0x<40 digits>` stands for."""
 

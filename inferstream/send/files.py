@@ -55,6 +55,19 @@ def list_files(paths: Iterable[Path], reading: Reading, note: Note) -> list[Path
     return files
 
 
+def check_options(paths: list[Path], reading: Reading) -> None:
+    """Raises `SetupError` for an option that applies to none of the files."""
+    has_table = any(_is_table(path, reading) for path in paths)
+    for option, value, kind, applies in [
+        ("--column", reading.columns, "a table", has_table),
+        ("--id", reading.id_column, "a table", has_table),
+        ("--decimal", reading.decimal, "a table of numbers", has_table and reading.takes == "numbers"),
+        ("--encoding", reading.encoding, "text", not all(_is_sent_whole(path, reading) for path in paths)),
+    ]:
+        if paths and value and not applies:
+            raise SetupError(f"{option} is for {kind}, and none of the files is read as that")
+
+
 def read_file(path: Path, reading: Reading, note: Note) -> Iterator[Entry]:
     suffix, name = path.suffix.lower(), os.fsencode(path).decode(errors="replace")
 
@@ -64,8 +77,7 @@ def read_file(path: Path, reading: Reading, note: Note) -> Iterator[Entry]:
     try:
         if suffix in _OTHER_FORMATS:
             raise ValueError(f"cannot read a {suffix} file; save it as CSV, JSON Lines, text, .npy or an image")
-        is_text = suffix in {*_DATA, ".txt"} or not (path.is_file() or path.is_dir())  # Pipes hold text.
-        if suffix in {*_IMAGES, ".npy"} or (not is_text and reading.takes != "text"):
+        if _is_sent_whole(path, reading):
             yield Entry(reading.of_file(path), name, path.stat().st_size)
             return
         with nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else path.open("rb") as file:
@@ -73,7 +85,7 @@ def read_file(path: Path, reading: Reading, note: Note) -> Iterator[Entry]:
             lines = chain([first := next(lines, "")], lines)
             if suffix == ".json" or (suffix in _JSON_LINES and _ONE_DOCUMENT.match(first)):
                 yield from _read_json(lines, name, path.parent, reading)
-            elif suffix in _TABLES or (suffix not in _JSON_LINES and _means_table(suffix, reading)):
+            elif _is_table(path, reading):
                 yield from read_table(lines, name, path.parent, reading, remark)
             else:
                 yield from _read_lines(lines, name, path.parent, reading, suffix in _JSON_LINES)
@@ -87,8 +99,17 @@ def _refuse(error: OSError) -> None:
     raise SetupError(f"cannot read the folder {error.filename}: {error.strerror}")
 
 
-def _means_table(suffix: str, reading: Reading) -> bool:
+def _is_sent_whole(path: Path, reading: Reading) -> bool:
+    suffix = path.suffix.lower()
+    is_text = suffix in {*_DATA, ".txt"} or not (path.is_file() or path.is_dir())  # Pipes hold text.
+    return suffix in {*_IMAGES, ".npy"} or (not is_text and reading.takes != "text")
+
+
+def _is_table(path: Path, reading: Reading) -> bool:
     """Spreadsheets save tables as .txt too."""
+    suffix = path.suffix.lower()
+    if suffix in _DATA or _is_sent_whole(path, reading):
+        return suffix in _TABLES
     return bool(reading.columns or reading.id_column) or (suffix == ".txt" and reading.takes == "numbers")
 
 

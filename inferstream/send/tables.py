@@ -17,6 +17,7 @@ from inferstream.schemas.names import quote, unknown
 from inferstream.schemas.units import MiB
 from inferstream.send.entries import Entry, Note, Reading
 from inferstream.send.numbers import decimal_mark, read_number, readings
+from inferstream.send.quoting import split_rows
 
 Row = tuple[int, list[str]]
 """The line that it starts on, and its cells."""
@@ -49,7 +50,7 @@ def read_table(lines: Iterator[str], name: str, folder: Path, reading: Reading, 
     if reading.takes == "numbers" and not reading.columns:
         note(layout.describe())
     read = layout.reader(folder, reading.decimal or decimal_mark(layout.numeric_cells(sample), separator))
-    for line, cells in _rows(chain(head, lines), separator):
+    for line, cells in _rows(chain(head, lines), separator, note):
         if line < layout.first_line or cells == layout.header:  # Joined exports repeat their header.
             continue
         if reading.takes == "numbers" and cells[0].casefold().rstrip(":") in _TOTALS:
@@ -205,16 +206,11 @@ def _sample(head: list[str], separator: str) -> list[Row]:
     return rows
 
 
-def _rows(lines: Iterable[str], separator: str) -> Iterator[Row]:
+def _rows(lines: Iterable[str], separator: str, note: Note = lambda message: None) -> Iterator[Row]:
     """The rows that hold anything, without their empty last cells."""
-    reader, start = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), 1
-    try:
-        for row in reader:
-            cells = list(map(str.strip, row))
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
-                yield start, cells
-            start = reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(f"line {start} has a stray or unclosed quote ({error}); the rest was not read") from None
+    for line, row in split_rows(lines, separator, note):
+        cells = list(map(str.strip, row))
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
+            yield line, cells

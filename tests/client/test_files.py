@@ -1,5 +1,8 @@
 """Files as people, Windows and spreadsheets save them."""
 
+import csv
+import io
+
 import pytest
 
 from inferstream.client import InvalidInput
@@ -140,3 +143,32 @@ def test_a_folder_gives_its_pictures_in_natural_order(tmp_path):
     files = list_files([tmp_path], Reading(takes="images", limit=1), notes.append)
     assert [str(file.relative_to(tmp_path)) for file in files] == ["b/1.png", "img2.jpg", "img10.JPG"]
     assert "skipped 1 of 4 files (.db)" in notes[0]
+
+
+@pytest.mark.parametrize("layout", ["{id}\t{text}\n", "{text}\t{id}\r\n", "{id}\t{text}\tx\n"])
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Never again, he said', "fine", 'the screen is 5"', "last"],
+        ['"Great" is too much', 'a 5" screen', "last"],
+        ["first", '"Never closed', "last"],
+        ['"One', '"two', 'three"', '"four'],
+    ],
+)
+def test_quotes_between_tabs_may_be_part_of_the_text(read, layout, texts):
+    rows = [layout.format(id=id, text=text) for id, text in [("id", "text"), *enumerate(texts)]]
+    assert read("a.tsv", "".join(rows), "text") == texts
+    assert [entry.id for entry in read.entries] == list(map(str, range(len(texts))))
+
+
+def test_cells_between_tabs_may_also_be_quoted(read):
+    texts = ['"Never" again', "two\nlines", "a\ttab", "def f():\n\treturn 1", "a\tb\nc"]
+    csv.writer(file := io.StringIO(), "excel-tab").writerows([("id", "text"), *enumerate(texts)])
+    assert read("a.tsv", file.getvalue(), "text") == texts
+    assert read("a.tsv", '"id"\t"text"\n"1"\t"a\n2\tb"\n', "text") == ["a\n2\tb"]
+
+
+@pytest.mark.parametrize("content", ['id,text\n1,"Never again\n2,fine\n3,is 5"\n', 'text\n"Never again\nfine\nis 5"\n'])
+def test_a_quoted_cell_whose_lines_could_be_rows_is_pointed_out(read, content):
+    assert len(read("a.csv", content, "text")) == 1
+    assert "lines 2 to 4" in read.notes[0]

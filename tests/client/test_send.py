@@ -151,3 +151,20 @@ def test_a_terminal_gets_a_bar_and_the_output_stays_clean(service, picture):
     assert json.loads(output)["output"]["category"] == "1"
     assert b"100%" in shown
     assert b"1 answered in" in shown
+
+
+@pytest.mark.parametrize(
+    ("model", "file", "option", "value"),
+    [
+        ("double", "a.jsonl", "--column", "x"),
+        ("double", "a.json", "--id", "x"),
+        ("double", "a.jsonl", "--decimal", ","),
+        ("text_generation", "a.csv", "--decimal", ","),
+        ("double", "a.npy", "--encoding", "cp1251"),
+        ("double", "a.jsonl", "--draw", "out"),
+    ],
+)
+def test_an_option_that_would_do_nothing_is_refused(send, model, file, option, value):
+    Path(file).write_text("[1]")
+    result = send(model, file, option, value)
+    assert (result.exit_code, result.replies, result.stderr.split()[1]) == (1, [], option)

@@ -70,6 +70,7 @@ def test_labels_as_people_save_them(tmp_path, name, content):
         ("labels.txt", b"\n", "there are none"),
         ("labels.json", b'{"1": "cat", "2": "dog"}', "from 0"),
         ("labels.json", b"[", "cannot read"),
+        ("data.yaml", b"names:\n  0: cat\n  1:\n", "class 1 has no name"),
     ],
 )
 def test_doubtful_labels_are_refused(tmp_path, name, content, cause):

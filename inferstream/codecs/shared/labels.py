@@ -45,6 +45,8 @@ class Labels:
                 f"labels: {files.main} must hold a list of names, or names by index from 0 without gaps, "
                 "alone or under `id2label` or `names`"
             ) from None
+        if "" in self.names and files.main.suffix.lower() != ".json":
+            raise SetupError(f"labels: class {self.names.index('')} has no name in {files.main}")
 
     def check_count(self, classes: int) -> None:
         """A variable count, -1, passes."""
