@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from confluent_kafka import ConsumerGroupTopicPartitions, IsolationLevel, KafkaException, TopicPartition
-from confluent_kafka.admin import NewPartitions, NewTopic, OffsetSpec
+from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic, OffsetSpec
 
 from tests.chaos.checker import DEAD_LETTERS, EXCUSED, FINDINGS, REPEATED, REPLIES, Checker, Findings, read_on
 from tests.chaos.sender import MAIN_TOPIC, RECREATED_TOPIC, Sent
@@ -56,13 +56,14 @@ class Verdict:
 class Deployment:
     """`start_options` are for `Service.start`. A worker that ends is counted and replaced, by `supervise`."""
 
-    def __init__(self, service, admin, *, partitions, secrets, start_options):
+    def __init__(self, service, *, partitions, secrets, start_options):
         self.prefix, self.workers = service.name, []
         self.sent, self.findings = Sent(), Findings()
         self.checker = Checker(self.sent, secrets, self.findings)
         self.step = "the start"
         self.generation = 1
-        self._service, self._admin, self._start_options = service, admin, start_options
+        self._service, self._start_options = service, start_options
+        self._admin = self._connect()
         self._idle = self._peak = 0
         self._peak_step = self.step
         self._committed, self._positions = {}, {}
@@ -134,9 +135,11 @@ class Deployment:
         asked = {TopicPartition(*partition): OffsetSpec.latest() for partition in self._partitions_of(topics)}
 
         def ask():
-            with suppress(KafkaException):  # A leader may be moving.
+            try:
                 found = self._admin.list_offsets(asked, isolation_level=isolation, request_timeout=5)
                 return [end.result().offset for end in found.values()]
+            except KafkaException:  # An admin client goes on asking with the leader epochs that it first saw.
+                self._admin = self._connect()
 
         return sum(wait_for(ask))
 
@@ -165,6 +168,7 @@ class Deployment:
         """Deletes the requests that are committed, and what the checker has read. Whatever stays goes the next time."""
         done = {(self.topic(MAIN_TOPIC), log[1]): end for log, end in self._committed.items() if log[0] == 0}
         if before := [TopicPartition(*partition, offset) for partition, offset in (done | self._positions).items()]:
+            self._admin = self._connect()  # Leaders may have moved.
             with suppress(KafkaException):
                 _wait_for_all(self._admin.delete_records(before, request_timeout=5, operation_timeout=0))
 
@@ -176,6 +180,10 @@ class Deployment:
     def kill(self):
         for worker in self.workers:
             worker.kill()
+
+    def _connect(self):
+        options = {"log_level": 0, "reconnect.backoff.max.ms": 200, "metadata.recovery.strategy": "none"}
+        return AdminClient({"bootstrap.servers": self._service.bootstrap_servers, **options})
 
     def _start_worker(self):
         return self._service.start(ready=False, **self._start_options)

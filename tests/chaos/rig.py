@@ -11,8 +11,6 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from confluent_kafka.admin import AdminClient
-
 from inferstream.local.kafka import Kafka
 from inferstream.local.process import HOST, free_port
 from inferstream.local.triton import Triton
@@ -221,8 +219,6 @@ class Rig:
         self.kafka.start()
         self.triton.start()
         self._triton_link = self._stack.enter_context(Proxy(self.triton.port))
-        options = {"log_level": 0, "reconnect.backoff.max.ms": 200, "metadata.recovery.strategy": "none"}
-        self._admin = AdminClient({"bootstrap.servers": self.kafka.bootstrap_servers, **options})
 
     def _deploy(self, folder, delivery, program, protocol, checkout):
         kafka = {
@@ -236,7 +232,6 @@ class Rig:
             Service(
                 self.kafka, self._triton_link, folder, partitions=PARTITIONS, kafka=kafka, limits=limits, models=TABLES
             ),
-            self._admin,
             partitions=PARTITIONS,
             secrets=[SECRET.encode(), bytes(self.triton.repository)],
             # -P keeps the working directory, which may be another checkout, off the path.
