@@ -59,6 +59,11 @@ def against_plain(title: str, workload: Workload, ours: Inferstream = INFERSTREA
     return Case(title, {"inferstream": Drain(workload, ours), "inferstream plain": Drain(MSGPACK, INFERSTREAM)}, ratios)
 
 
+def against_default(title: str, workload: Classification) -> Case:
+    fast, default = Drain(replace(workload, fast=True), INFERSTREAM), Drain(workload, INFERSTREAM)
+    return Case(title, {"inferstream fast": fast, "inferstream": default})
+
+
 def against_triton(title: str, workload: Workload) -> Case:
     return Case(title, {"inferstream": Drain(workload, INFERSTREAM), "triton_alone": TritonAlone(workload.model)})
 
@@ -73,6 +78,7 @@ def against_copying(title: str, count: int, size: int) -> Case:
 
 
 MSGPACK, JSON, JPEG = Floats(count=600_000), Floats(count=400_000, encoding="json"), Classification(count=4000)
+FULL_HD, PHONE = replace(JPEG, count=1500, size=(1920, 1080)), replace(JPEG, count=400, variants=7, size=(4000, 3000))
 PEER, BUSY = MlserverRequests(count=100_000), Floats(count=20_000, engine="busy")
 CACHING = Inferstream({"model": {"cache": "64MiB"}})
 SERVING = Inferstream({"web": {"infer": True}})
@@ -87,6 +93,7 @@ HEADLINE = {
 }
 
 FEATURES = {
+    "jpeg-fast": against_default("640x480 JPEG, `fast = true`", JPEG),
     "detection": against_loop("YOLO detection, 640x640, 80 classes", Yolo(count=1000), 0.3, rate=3),
     "masks": against_loop("YOLO instance masks", Yolo(count=600, masks=True), 0.3, rate=3),
     "embedding": against_loop("Sentence embeddings", Embedding(count=30_000), 0.4, rate=2),
@@ -116,8 +123,10 @@ FEATURES = {
 }
 
 SWEEP = {
-    "1080p": against_loop("1920x1080 JPEG", replace(JPEG, count=1500, size=(1920, 1080)), 0.2, rate=5, per_cpu=3),
-    "12-megapixels": against_loop("4000x3000 JPEG", replace(JPEG, count=400, variants=7, size=(4000, 3000)), 0.5),
+    "1080p": against_loop("1920x1080 JPEG", FULL_HD, 0.2, rate=5, per_cpu=3),
+    "12-megapixels": against_loop("4000x3000 JPEG", PHONE, 0.5),
+    "1080p-fast": against_default("1920x1080 JPEG, `fast = true`", FULL_HD),
+    "12-megapixels-fast": against_default("4000x3000 JPEG, `fast = true`", PHONE),
     "png": against_loop("640x480 PNG", replace(JPEG, count=1200, variants=31, file="PNG"), 0.4),
     "no-shared-memory": against_loop("JPEG, `shared_memory = false`", JPEG, 0.2, NO_SHARED_MEMORY, rate=3, per_cpu=2.2),
     "uint8": Case(

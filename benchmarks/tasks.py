@@ -46,6 +46,7 @@ class Classification(Pictures):
     """A 224x224 classifier of 1,000 classes."""
 
     uint8: bool = False
+    fast: bool = False
 
     @property
     def model(self) -> Model:
@@ -55,7 +56,7 @@ class Classification(Pictures):
     @property
     def table(self) -> dict[str, Any]:
         scaling = {} if self.uint8 else {"mean": pictures.MEAN, "std": pictures.STD}
-        return {"task": "classification", "image": {"resize": "stretch", **scaling}}
+        return {"task": "classification", "image": {"resize": "stretch", "fast": self.fast, **scaling}}
 
     @property
     def rival_settings(self) -> dict[str, str]:
