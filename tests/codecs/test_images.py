@@ -34,7 +34,7 @@ def difference(ours, reference):
 
 
 @pytest.mark.parametrize(
-    "size", [(224, 224), (448, 448), (150, 100), (451, 300), (640, 480), (1921, 1083), (3000, 230)]
+    "size", [(224, 224), (448, 448), (150, 100), (451, 300), (640, 480), (1921, 1083), (3000, 230), (300, 900)]
 )
 @pytest.mark.parametrize("filter", ["bilinear", "bicubic", "lanczos"])
 def test_a_jpeg_is_all_but_equal_to_pillows_unless_fast_and_equal_if_exact(size, filter):
@@ -67,9 +67,10 @@ def test_a_picture_is_turned_upright_before_it_is_cropped(orientation, format, f
 
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
-def test_a_large_turned_picture_is_rounded_as_if_it_had_been_turned_first(orientation, format):
-    file = saved(photograph(size=(1203, 801)), format, orientation, compress_level=0)
-    size = (384, 256) if orientation < 5 else (256, 384)
+@pytest.mark.parametrize(("stored", "long_side"), [((903, 601), 384), ((1203, 401), 768)])
+def test_a_large_turned_picture_is_rounded_as_if_it_had_been_turned_first(orientation, format, stored, long_side):
+    file = saved(photograph(size=stored), format, orientation, compress_level=0)
+    size = (long_side, 256) if orientation < 5 else (256, long_side)
     left, top = (size[0] - 224) // 2, (size[1] - 224) // 2
     reference = upright(file).resize(size, Image.Resampling.BICUBIC).crop((left, top, left + 224, top + 224))
     codec = pixels_codec(224, 224, resize="crop", shortest_edge=256, filter="bicubic")

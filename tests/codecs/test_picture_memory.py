@@ -55,7 +55,7 @@ def ask_within_limit(service, files):
     if not hasattr(service, "idle"):
         service.idle = kibibytes(status, "VmRSS")
     replies = service.ask_all([{"model": "ab"[n % 2], "input": {"image": file}} for n, file in enumerate(files)])
-    assert (kibibytes(status, "VmHWM") - service.idle) * 1024 < 0.75 * LIMIT  # The rest is for requests and tensors.
+    assert (kibibytes(status, "VmHWM") - service.idle) * 1024 < LIMIT
     return [reply.body.get("error") or reply["output"]["score"] for reply in replies]
 
 

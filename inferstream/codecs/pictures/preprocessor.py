@@ -67,7 +67,8 @@ def image_config(config: ModelConfig) -> ImageConfig | None:
     if config.image is None or isinstance(config.image, ImageConfig):
         return config.image
     files = ModelFiles("image", config.image, "preprocessor_config.json")
-    given = {key: value for key, value in files.parse(files.main).items() if value is not None}
+    # To transformers, a switch that is null is off.
+    given = {k: v for k, v in files.parse(files.main).items() if v is not None or k.startswith(("do_", "include_"))}
     stated = given.get("image_processor_type") or given.get("feature_extractor_type") or _class_of_model(files)
     name = re.sub(r"(FeatureExtractor|ImageProcessor)(Fast|Pil)?$", "", str(stated))
     try:
@@ -101,7 +102,7 @@ def _geometry(name: str, settings: Settings) -> Settings:
     crop = _read_size(settings, "crop_size") if settings.get("do_center_crop") and name not in _NEVER_CROP else None
     if name == "PoolFormer" and size.get("width") == size.get("height"):
         size = {"shortest_edge": int((size.get("width") or size["shortest_edge"]) / settings["crop_pct"])}
-    if "shortest_edge" not in size:
+    if "shortest_edge" not in size and name != "ConvNext":
         return _stretch(name, settings, {"width": size["width"], "height": size["height"]}, crop)
     edge = size["shortest_edge"]
     if name in ("DPT", "Mask2Former", "MaskFormer", "Yolos"):
@@ -113,11 +114,12 @@ def _geometry(name: str, settings: Settings) -> Settings:
             return {"resize": "stretch"} | _square(edge)
         edge, crop = int(edge / settings["crop_pct"]), _square(edge)
     elif name == "Levit":
-        edge = int(256 / 224 * edge)
+        edge, size = int(256 / 224 * edge), {}
     if not crop:
         if "max_size" in CLASSES[name] and isinstance(settings["size"], int):
             size["longest_edge"] = settings["max_size"]
-        return {"resize": "fit", "shortest_edge": edge, "longest_edge": size.get("longest_edge", 4096)}
+        longest = size["longest_edge"] if name.endswith("Detr") else size.get("longest_edge", 4096)
+        return {"resize": "fit", "shortest_edge": edge, "longest_edge": longest}
     if size.get("longest_edge") or max(crop.values()) > edge:
         raise ValueError("it may pad as well as crop")
     return {"resize": "crop", "shortest_edge": edge, "width": crop["width"], "height": crop["height"]}
@@ -137,6 +139,8 @@ def _stretch(name: str, settings: Settings, size: Settings, crop: Settings | Non
 def _values(name: str, settings: Settings) -> Settings:
     if settings["resample"] not in _FILTERS:
         raise ValueError(f"its `resample`, {settings['resample']}, is not bilinear, bicubic or Lanczos")
+    if name == "DINOv3ViT" and settings["resample"] != 2:
+        raise ValueError("it does not clip what its `resample` overshoots")
     own_mean, own_std = (
         value if isinstance(value, list) else [value] * 3 for value in (settings["image_mean"], settings["image_std"])
     )

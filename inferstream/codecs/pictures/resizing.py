@@ -1,11 +1,12 @@
 """From an image file to 8-bit RGB at the model's size.
 
-Models are trained on pictures that Pillow or torchvision decoded whole and resized with anti-aliasing: first across,
-then down, rounding after each pass. Even another order of rounding changes a classifier's answer for one photograph in
-fifty. So we make the same two passes, for a JPEG with vector instructions.
+Models are trained on pictures that Pillow or torchvision decoded whole and resized with anti-aliasing: one pass for
+each axis, rounding after each. Even the other order of the passes changes a classifier's answer for one photograph in
+fifty. So we make the same two as Pillow, for a JPEG with vector instructions.
 """
 
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from math import ceil, floor
 
@@ -32,7 +33,7 @@ _REACH = 3  # Of the widest filter, in steps.
 _SAFE_MARGIN = 4
 
 Span = tuple[float, float]
-Resample = Callable[[Array, Pair, tuple[float, float, float, float], str], Array]
+Box = tuple[float, float, float, float]
 
 
 def resize(picture: Picture, config: ImageConfig, smallest: Pair, largest: Pair, room: Room) -> tuple[Array, Placement]:
@@ -51,7 +52,7 @@ def resize(picture: Picture, config: ImageConfig, smallest: Pair, largest: Pair,
         if may_shorten and (shortened := _resize_by_shortcut(pixels, placement)) is not None:
             return shortened, placement
         resample = _with_simd if picture.is_jpeg and _HAS_SIMD and not config.exact else _with_pillow
-        return _resize(pixels, placement, resample, config.filter), placement
+        return _resize(pixels, placement, partial(resample, config)), placement
 
 
 def sample(source: Array, matrix: list[list[float]], size: Pair, interpolation: int = cv2.INTER_LINEAR) -> Array:
@@ -71,20 +72,27 @@ def _reductions(config: ImageConfig, step: float) -> list[int]:
     return [1, *(n for n in (2, 4, 8) if n * _SAFE_MARGIN <= step)]
 
 
+def _first_axis(placement: Placement) -> int:
+    """The axis of the upright picture that Pillow resizes first: the height, if that shrinks by much more."""
+    across, down = (old - new for old, new in zip(placement.original, placement.resized, strict=True))
+    return int(down > max(2 * across, 0))
+
+
 def _working_bytes(placement: Placement) -> int:
     """What the first pass makes."""
     left, top, right, bottom = placement.covered
-    rows = min((bottom - top + 2 * _REACH) * placement.step[1] + 2 * _REACH + 2, placement.original[1])
-    return 3 * (right - left) * ceil(rows)
+    size, second = (right - left, bottom - top), 1 - _first_axis(placement)
+    lines = min((size[second] + 2 * _REACH) * placement.step[second] + 2 * _REACH + 2, placement.original[second])
+    return 3 * size[1 - second] * ceil(lines)
 
 
-def _resize(pixels: Pixels, placement: Placement, resample: Resample, filter: str) -> Array:
+def _resize(pixels: Pixels, placement: Placement, resample: Callable[[Array, Pair, Box], Array]) -> Array:
     """Works on the picture as it is stored, and only on what shows: the whole of a long, thin one could be huge."""
-    (across, width), (down, height) = _span(pixels, placement, 0), _span(pixels, placement, 1)
-    is_sideways = pixels.orientation > 4
-    length, breadth = turned(pixels.size, pixels.orientation)
-    reach = _REACH * max((down[1] - down[0]) / height, 1)
-    lines = range(max(floor(down[0] - reach), 0), min(ceil(down[1] + reach), breadth))
+    axis = _first_axis(placement)
+    (first, first_size), (second, second_size) = _span(pixels, placement, axis), _span(pixels, placement, 1 - axis)
+    is_down_first = bool(axis) != (pixels.orientation > 4)
+    reach = _REACH * max((second[1] - second[0]) / second_size, 1)
+    lines = range(max(floor(second[0] - reach), 0), min(ceil(second[1] + reach), pixels.size[not is_down_first]))
 
     def one_pass(read: Callable[..., Array], lines: range, old: int, span: Span, new: int, vertical: bool) -> Array:
         """Resizes each of `lines`, which are rows or columns, from `old` pixels to `new`."""
@@ -92,14 +100,15 @@ def _resize(pixels: Pixels, placement: Placement, resample: Resample, filter: st
         for strip in strips(lines.start, lines.stop, max(old, new)):
             count, into = strip.stop - strip.start, slice(strip.start - lines.start, strip.stop - lines.start)
             if vertical:
-                result[:, into] = resample(read(slice(None), strip), (count, new), (0, span[0], count, span[1]), filter)
+                result[:, into] = resample(read(slice(None), strip), (count, new), (0, span[0], count, span[1]))
             else:
-                result[into] = resample(read(strip), (new, count), (span[0], 0, span[1], count), filter)
+                result[into] = resample(read(strip), (new, count), (span[0], 0, span[1], count))
         return result
 
-    narrow = Pixels((0, 0), array=one_pass(pixels.read, lines, length, across, width, is_sideways))
-    down = down[0] - lines.start, down[1] - lines.start
-    result = one_pass(narrow.read, range(width), len(lines), down, height, not is_sideways)
+    half_done = one_pass(pixels.read, lines, pixels.size[is_down_first], first, first_size, is_down_first)
+    read = Pixels((half_done.shape[1], half_done.shape[0]), array=half_done).read
+    second = second[0] - lines.start, second[1] - lines.start
+    result = one_pass(read, range(first_size), len(lines), second, second_size, not is_down_first)
     return np.asarray(turn(Image.fromarray(result), pixels.orientation)) if pixels.orientation > 1 else result
 
 
@@ -133,19 +142,22 @@ def _span(pixels: Pixels, placement: Placement, axis: int) -> tuple[Span, int]:
     return (span[0] / pixels.reduction, span[1] / pixels.reduction), edges[1] - edges[0]
 
 
-def _with_pillow(source: Array, size: Pair, box: tuple[float, float, float, float], filter: str) -> Array:
-    return np.asarray(Image.fromarray(source).resize(size, Image.Resampling[filter.upper()], box))
+def _with_pillow(config: ImageConfig, source: Array, size: Pair, box: Box) -> Array:
+    return np.asarray(Image.fromarray(source).resize(size, Image.Resampling[config.filter.upper()], box))
 
 
-def _with_simd(source: Array, size: Pair, box: tuple[float, float, float, float], filter: str) -> Array:
+def _with_simd(config: ImageConfig, source: Array, size: Pair, box: Box) -> Array:
+    # For 8-bit pixels the weights have 16 bits, which with the sharper filters is coarse enough to change answers.
+    is_wide = config.filter != "bilinear" and not config.fast
+    kind, dtype = (simd.PixelType.U16x3, np.uint16) if is_wide else (simd.PixelType.U8x3, np.uint8)
     # In single precision, as Pillow takes it. So the box's start and length cannot add up to more than its end.
     left, top, right, bottom = np.array(box, np.float32).tolist()
     options = simd.ResizeOptions(
-        simd.ResizeAlg.convolution(simd.FilterType[_SIMD_FILTERS[filter]]),
+        simd.ResizeAlg.convolution(simd.FilterType[_SIMD_FILTERS[config.filter]]),
         crop_box=simd.CropBox(left, top, right - left, bottom - top),
     )
-    result = simd.ImageData(*size, simd.PixelType.U8x3)
-    simd.Resizer().resize(
-        simd.ImageData(source.shape[1], source.shape[0], simd.PixelType.U8x3, source.tobytes()), result, options
-    )
-    return np.frombuffer(result.get_buffer(), np.uint8).reshape(size[1], size[0], 3)
+    given = simd.ImageData(source.shape[1], source.shape[0], kind, source.astype(dtype, copy=False).tobytes())
+    result = simd.ImageData(*size, kind)
+    simd.Resizer().resize(given, result, options)
+    values = np.frombuffer(result.get_buffer(), dtype).reshape(size[1], size[0], 3)
+    return np.minimum(values, 255) if is_wide else values
