@@ -25,7 +25,6 @@ pytestmark = [pytest.mark.models, pytest.mark.timeout(900)]
 SCRIPT = Path(__file__).with_name("references.py")
 PYTHON = os.environ.get("REFERENCE_PYTHON", SCRIPT.parents[2] / ".venv-models/bin/python")
 ONNX_MODEL = Path(find_spec("inferstream.local.onnx_model").origin)
-CROP = {"resize": "crop", "shortest_edge": 256, "filter": "bicubic"}
 PHOTOGRAPHS = (
     "astronaut.png camera.png chelsea.png coffee.png coins.png grass.png hubble_deep_field.jpg motorcycle_left.png "
     "retina.jpg rocket.jpg"
@@ -91,8 +90,6 @@ def service(folder, triton, deploy_for_module):
     add("resnet", resnet_onnx(50), {"pixels": ("FP32", [3, 224, 224])}, {"logits": [1000]}, **resnet)
     stretch = {"triton_model": "resnet", "image": {"resize": "stretch"} | IMAGENET}
     models["stretch"] = resnet | stretch
-    models["stretch_exactly"] = resnet | stretch | {"image": stretch["image"] | {"exact": True}}
-    models["resnet_exactly"] = resnet | {"triton_model": "resnet", "image": CROP | IMAGENET | {"exact": True}}
     detr = hub("detection", "facebook/detr-resnet-50", "image", "labels") | {"head": "detr"}
     pixels = {"pixel_values": ("FP32", [3, -1, -1])}
     add("detr", folder / "detr.onnx", pixels, {"logits": [100, 92], "pred_boxes": [100, 4]}, **detr)
@@ -145,18 +142,18 @@ def vectors(answers):
 
 
 @pytest.mark.parametrize("size", SIZES)
-@pytest.mark.parametrize("model", ["resnet", "resnet_exactly", "stretch", "stretch_exactly"])
+@pytest.mark.parametrize("model", ["resnet", "stretch"])
 def test_resnet_agrees_with_transformers(service, folder, model, size):
-    recorded = expected(folder, "resnet")[model.removesuffix("_exactly")]
+    recorded = expected(folder, "resnet")[model]
     references = {name: top for name, top in recorded.items() if name.startswith(size)}
     answers = ask(service, model, files(folder / "photographs", references), top_k=10)
     same, errors = 0, []
     for (first, second), answer in zip(references.values(), answers, strict=True):
         same += answer["category"] == first["label"]
         errors.append(abs(next(e["score"] for e in answer["top"] if e["category"] == first["label"]) - first["score"]))
-        assert answer["category"] == first["label"] or first["score"] - second["score"] < 0.15
+        assert answer["category"] == first["label"] or first["score"] - second["score"] < 0.03
     print(f"\n{model} {size}: same class {same}/{len(answers)}; score off by {np.mean(errors):.4f} / {max(errors):.4f}")
-    assert np.mean(errors) < (0.005 if "exactly" in model else 0.03)
+    assert np.mean(errors) < 0.005
 
 
 def test_detr_agrees_with_transformers(service, folder):
