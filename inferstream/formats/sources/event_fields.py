@@ -83,7 +83,7 @@ class Fields:
         return self._get(event, path, _LACKING) is not _LACKING
 
     def input(self, event: Any) -> dict[str, Any]:
-        if self._stand_ins and self._lacks_all(event):
+        if self._stand_ins and self._get(event, self._features[0]) is None and self._lacks_all(event):
             raise Rejected("invalid_input", f"the event has none of its features, such as {self._features[0]!r}")
         read = self._tensor if self._takes_tensors else self._gather
         return {name: read(event, name, paths) for name, paths in self._source.input.items()}

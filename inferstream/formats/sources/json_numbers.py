@@ -47,6 +47,7 @@ def number_reader(source: SourceConfig) -> Callable[[bytes], tuple[Raw, Any, Raw
     get_kept = [(path, attrgetter(attributes[path])) for path in source.keep]
 
     sole, span = spans[0]
+    nulls = (_NULL,) * len(features)
 
     def encode_input(numbers: Any) -> bytes:
         return encode({name: numbers[part] for name, part in spans})
@@ -56,7 +57,7 @@ def number_reader(source: SourceConfig) -> Callable[[bytes], tuple[Raw, Any, Raw
         numbers = get_features(event)
         input = encode({sole: numbers[span]}) if len(spans) == 1 else encode_input(numbers)
         if input.translate(None, _NUMERAL) != skeleton:
-            if stand_ins and any(raw != _NULL for raw in numbers[: len(features)]):
+            if stand_ins and numbers[: len(nulls)] != nulls:
                 numbers = [fallback if raw == _NULL else raw for raw, fallback in zip(numbers, fallbacks, strict=False)]
                 input = encode_input(numbers)
             input = input.replace(b"true", b"1").replace(b"false", b"0")
