@@ -4,6 +4,7 @@ import logging
 import re
 import threading
 import time
+import traceback
 from functools import cache
 from typing import NamedTuple
 
@@ -60,8 +61,9 @@ class Tokens:
     def _fetch(self) -> Token:
         try:
             given = self._provide()
-        except Exception as error:
-            raise _fault(f"{self._name} raised {type(error).__name__}: {error}") from None
+        except Exception as error:  # Its words may hold the secret that it was using.
+            frame = traceback.extract_tb(error.__traceback__)[:2][-1]
+            raise _fault(f"{self._name} raised {type(error).__name__} at {frame.filename}:{frame.lineno}") from None
         match given:
             case str(value):
                 token = Token(value, time.time() + _UNSTATED_SECONDS, {})

@@ -56,7 +56,7 @@ def service(deploy_for_module, triton, folder, host):
         "double": TIMES_TABLE,
         "absent": {},
     }
-    web = tomllib.loads("".join(blocks("http.md", "toml")))["web"]
+    web = tomllib.loads(blocks("http.md", "toml")[-1])["web"]
     aliases = {NEGATE: "negate", PICTURES: "colour", STORED: ref(INPUT), UNSTORED: ref(b"never put")}
     return deploy_for_module(
         models=models,
