@@ -1,4 +1,4 @@
-"""Whether ResNet-50 answers the same for our pixels of a JPEG as for Pillow's. It prints the table of docs/images.md."""
+"""Whether ResNet-50 answers the same for our pixels of a JPEG as for Pillow's. It prints docs/images.md's figures."""
 
 import io
 from collections import defaultdict
