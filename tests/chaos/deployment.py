@@ -10,7 +10,7 @@ from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic, OffsetSp
 
 from tests.chaos.checker import DEAD_LETTERS, EXCUSED, FINDINGS, REPEATED, REPLIES, Checker, Findings, read_on
 from tests.chaos.sender import MAIN_TOPIC, RECREATED_TOPIC, Sent
-from tests.chaos.traffic import REPLY_TOPICS, UNWRITABLE_TOPICS
+from tests.chaos.traffic import REPLY_TOPICS, TO_RECREATED, UNWRITABLE_TOPICS
 from tests.harness import wait_for
 
 MEMORY = 128 * 2**20
@@ -143,20 +143,22 @@ class Deployment:
 
         return sum(wait_for(ask))
 
-    def is_stable(self):
+    def is_stable(self, topics):
         """A killed worker's open transaction hides later records until it times out."""
-        return self.ends(self.partitions, IsolationLevel.READ_COMMITTED) == self.ends(self.partitions)
+        return self.ends(topics, IsolationLevel.READ_COMMITTED) == self.ends(topics)
 
     def add_partitions(self):
         self.partitions[REPLIES] += 1
         new = [NewPartitions(self.topic(topic), self.partitions[REPLIES]) for topic in (MAIN_TOPIC, REPLIES)]
         _wait_for_all(self._admin.create_partitions(new))
 
-    def recreate_topic(self):
-        topic = self.topic(RECREATED_TOPIC)
-        _wait_for_all(self._admin.delete_topics([topic]))
+    def recreate_topics(self):
+        """A request topic, and a reply topic whose records have been checked."""
+        requests, replies = self.topic(RECREATED_TOPIC), self.topic(TO_RECREATED.reply_to)
+        _wait_for_all(self._admin.delete_topics([requests, replies]))
         self.generation += 1
-        _wait_for_all(self._admin.create_topics([NewTopic(topic, 1)]))
+        self._positions.pop((replies, 0), None)
+        _wait_for_all(self._admin.create_topics([NewTopic(requests, 1), NewTopic(replies, 1)]))
 
     def check(self):
         """Gives the checker what has been written since the last time."""

@@ -49,7 +49,7 @@ MODES = {
 FAULTS = [
     *("kill_worker", "kill_worker_that_is_behind", "stop_worker", "freeze_worker"),
     *("restart_triton", "freeze_triton", "cut_triton", "reload_model", "hang_model"),
-    *("kill_broker", "stop_broker", "cut_broker", "cut_kafka", "add_partitions", "recreate_topic"),
+    *("kill_broker", "stop_broker", "cut_broker", "cut_kafka", "add_partitions", "recreate_topics"),
 ]
 
 
@@ -114,8 +114,10 @@ class Rig:
         self._catch_up()
         self._end_workers(range(self._seats), signal.SIGTERM)
         for deployment in self._all:
+            deployment.workers.clear()
             deployment.lag({})  # for the last commits
-            wait_for(lambda deployment=deployment: deployment.is_stable())
+        for deployment in self._wait(self._all, lambda each: int(not each.is_stable(each.partitions))):
+            deployment.findings.add(STALLED, "an open transaction", "it outlasted every worker")
         self._check()
         return {mode: deployment.verdict() for mode, deployment in self.deployments.items()}
 
@@ -192,14 +194,16 @@ class Rig:
             deployment.add_partitions()
             wait_for(lambda topic=topic, before=before: self._sender.partition_count(topic) > before)
 
-    def recreate_topic(self):
-        """While its partition waits for memory. The new log ends beyond the old one and short of it, in turn."""
+    def recreate_topics(self):
+        """While the requests wait for memory. Their new log ends beyond the old one and short of it, in turn."""
+        self._wait(self._all, lambda each: int(not each.is_stable([traffic.TO_RECREATED.reply_to])))
+        self._check()
         generation = self._all[0].generation
         with self._frozen_triton():
             self._sender.send_to_recreated(traffic.backlog(self._bursts, traffic.DOOMED, 1), generation)
             self._sleep(2)  # time to read as many as fit
             for deployment in self._all:
-                deployment.recreate_topic()
+                deployment.recreate_topics()
             count = 1000 if generation % 2 else 50
             fresh = (traffic.row(self._bursts, traffic.QUICK, 1) for _ in range(count))
             self._sender.send_to_recreated(fresh, generation + 1)

@@ -11,7 +11,7 @@ STEPS = [
     ("failing_runs", "cut_kafka"),
     ("broken_version", "hang_model"),
     ("large_failures", "add_partitions"),
-    ("raising_codec", "recreate_topic"),
+    ("raising_codec", "recreate_topics"),
     ("bad_reply_topics", "stop_broker"),
 ]
 

@@ -11,7 +11,7 @@ from tests.chaos.models import SECRET, WIDTH
 KEYS = 500
 SMALL = 24
 """The bytes of input that make a request of about 100."""
-REPLY_TOPICS = {"out.side": {}, "out.probe": {}, "out.small": {"max.message.bytes": "1000"}}
+REPLY_TOPICS = {"out.side": {}, "out.probe": {}, "out.recreated": {}, "out.small": {"max.message.bytes": "1000"}}
 UNWRITABLE_TOPICS = {"out.tiny": {"max.message.bytes": "1"}}
 QUOTES = ["timeout expired", "Exceeds maximum queue size", "Request for unknown model", "shared memory region"]
 
@@ -39,6 +39,7 @@ _NOT_DELIVERED = "reply_topic_refused", "too_large"
 QUICK, SLOW, PICKY, WIDE, CODED = (Kind("good", model) for model in ("quick", "slow", "picky", "wide", "coded"))
 ELSEWHERE = Kind("good, with reply_to", "quick", reply_to="out.side")
 PROBE = Kind("good, behind a hung model", "quick", reply_to="out.probe")
+TO_RECREATED = Kind("good, with a reply_to that is re-created", "quick", reply_to="out.recreated")
 DOOMED = Kind("good, on a topic that is deleted", "quick", may_vanish=True)
 INVALID = Kind("text for a number", "quick", ("invalid_input",), retryable=False)
 FAILING = Kind("failing row", "picky", _MODEL_FAILED)
@@ -134,6 +135,7 @@ def for_each_model(chance):
         yield from (row(chance, kind, _key(chance)) for kind in (QUICK, SLOW, PICKY))
     yield _wide_rows(chance, WIDE, _key(chance), 2)
     yield _text(_key(chance), "good")
+    yield from (row(chance, TO_RECREATED, _key(chance)) for _ in range(5))
 
 
 def backlog(chance, kind, key, text=""):
