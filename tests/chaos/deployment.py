@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from confluent_kafka import ConsumerGroupTopicPartitions, IsolationLevel, KafkaException, TopicPartition
+from confluent_kafka import Consumer, IsolationLevel, KafkaException, TopicPartition
 from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic, OffsetSpec
 
 from tests.chaos.checker import DEAD_LETTERS, EXCUSED, FINDINGS, REPEATED, REPLIES, Checker, Findings, read_on
-from tests.chaos.sender import MAIN_TOPIC, RECREATED_TOPIC, Sent
+from tests.chaos.sender import MAIN_TOPIC, PATIENT_CLIENT, RECREATED_TOPIC, Sent
 from tests.chaos.traffic import REPLY_TOPICS, TO_RECREATED, UNWRITABLE_TOPICS
 from tests.harness import wait_for
 
@@ -63,7 +63,10 @@ class Deployment:
         self.step = "the start"
         self.generation = 1
         self._service, self._start_options = service, start_options
-        self._admin = self._connect()
+        self._options = {"bootstrap.servers": service.bootstrap_servers, **PATIENT_CLIENT}
+        self._admin = AdminClient(self._options)
+        # It never joins. An admin client that asks for a group's offsets crashes if the coordinator has moved.
+        self._group = Consumer(self._options | {"group.id": self.prefix, "isolation.level": "read_uncommitted"})
         self._idle = self._peak = 0
         self._peak_step = self.step
         self._committed, self._positions = {}, {}
@@ -121,14 +124,14 @@ class Deployment:
     def lag(self, ends):
         """How many records before `ends`, which are as in `Sent`, the group has not committed."""
         generations = {self.topic(MAIN_TOPIC): 0, self.topic(RECREATED_TOPIC): self.generation}
+        topics = {generation: topic for topic, generation in generations.items()}
+        ends = {log: end for log, end in ends.items() if log[0] in topics}
+        asked = [TopicPartition(topics[generation], number) for generation, number in ends]
         with suppress(KafkaException):  # The coordinator may be moving.
-            group = [ConsumerGroupTopicPartitions(self.prefix)]
-            (offsets,) = self._admin.list_consumer_group_offsets(group, request_timeout=5).values()
-            for found in offsets.result().topic_partitions:
+            for found in self._group.committed(asked, timeout=5) if asked else ():
                 if found.offset >= 0:
                     self._committed[generations[found.topic], found.partition] = found.offset
-        current = {log: end for log, end in ends.items() if log[0] in generations.values()}
-        return sum(max(0, end - self._committed.get(log, 0)) for log, end in current.items())
+        return sum(max(0, end - self._committed.get(log, 0)) for log, end in ends.items())
 
     def ends(self, topics, isolation=IsolationLevel.READ_UNCOMMITTED):
         """The sum of the end offsets of some topics that the checker reads."""
@@ -139,7 +142,7 @@ class Deployment:
                 found = self._admin.list_offsets(asked, isolation_level=isolation, request_timeout=5)
                 return [end.result().offset for end in found.values()]
             except KafkaException:  # An admin client goes on asking with the leader epochs that it first saw.
-                self._admin = self._connect()
+                self._admin = AdminClient(self._options)
 
         return sum(wait_for(ask))
 
@@ -170,7 +173,7 @@ class Deployment:
         """Deletes the requests that are committed, and what the checker has read. Whatever stays goes the next time."""
         done = {(self.topic(MAIN_TOPIC), log[1]): end for log, end in self._committed.items() if log[0] == 0}
         if before := [TopicPartition(*partition, offset) for partition, offset in (done | self._positions).items()]:
-            self._admin = self._connect()  # Leaders may have moved.
+            self._admin = AdminClient(self._options)  # Leaders may have moved.
             with suppress(KafkaException):
                 _wait_for_all(self._admin.delete_records(before, request_timeout=5, operation_timeout=0))
 
@@ -179,13 +182,10 @@ class Deployment:
         may_repeat = self._service.tables["kafka"].get("delivery") != "exactly_once"
         return Verdict(len(self.sent), self.findings, (self._peak - self._idle) / MEMORY, self._peak_step, may_repeat)
 
-    def kill(self):
+    def close(self):
         for worker in self.workers:
             worker.kill()
-
-    def _connect(self):
-        options = {"log_level": 0, "reconnect.backoff.max.ms": 200, "metadata.recovery.strategy": "none"}
-        return AdminClient({"bootstrap.servers": self._service.bootstrap_servers, **options})
+        self._group.close()
 
     def _start_worker(self):
         return self._service.start(ready=False, **self._start_options)

@@ -115,7 +115,7 @@ class Rig:
         self._end_workers(range(self._seats), signal.SIGTERM)
         for deployment in self._all:
             deployment.workers.clear()
-            deployment.lag({})  # for the last commits
+            deployment.lag(deployment.sent.ends)  # for the last commits
         for deployment in self._wait(self._all, lambda each: int(not each.is_stable(each.partitions))):
             deployment.findings.add(STALLED, "an open transaction", "it outlasted every worker")
         self._check()
@@ -241,7 +241,7 @@ class Rig:
             # -P keeps the working directory, which may be another checkout, off the path.
             start_options={"program": ("-P", *program), "environment": {"PYTHONPATH": str(checkout)}},
         )
-        self._stack.callback(deployment.kill)
+        self._stack.callback(deployment.close)
         deployment.start(self._seats)
         return deployment
 

@@ -13,6 +13,7 @@ import msgpack
 from confluent_kafka import Producer
 
 MAIN_TOPIC, RECREATED_TOPIC = "in", "in-recreated"
+PATIENT_CLIENT = {"log_level": 0, "reconnect.backoff.max.ms": 200, "metadata.recovery.strategy": "none"}
 
 
 class Sent:
@@ -110,9 +111,7 @@ class Sender:
             {
                 "bootstrap.servers": self._servers,
                 "enable.idempotence": True,
-                "log_level": 0,
-                "reconnect.backoff.max.ms": 200,
-                "metadata.recovery.strategy": "none",
+                **PATIENT_CLIENT,
                 "message.max.bytes": 2**23,
                 "queue.buffering.max.kbytes": 2**18,
             }
