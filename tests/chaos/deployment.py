@@ -65,8 +65,7 @@ class Deployment:
         self._service, self._start_options = service, start_options
         self._options = {"bootstrap.servers": service.bootstrap_servers, **PATIENT_CLIENT}
         self._admin = AdminClient(self._options)
-        # It never joins. An admin client that asks for a group's offsets crashes if the coordinator has moved.
-        self._group = Consumer(self._options | {"group.id": self.prefix, "isolation.level": "read_uncommitted"})
+        self._group = self._watch_group()
         self._idle = self._peak = 0
         self._peak_step = self.step
         self._committed, self._positions = {}, {}
@@ -127,10 +126,13 @@ class Deployment:
         topics = {generation: topic for topic, generation in generations.items()}
         ends = {log: end for log, end in ends.items() if log[0] in topics}
         asked = [TopicPartition(topics[generation], number) for generation, number in ends]
-        with suppress(KafkaException):  # The coordinator may be moving.
+        try:
             for found in self._group.committed(asked, timeout=5) if asked else ():
                 if found.offset >= 0:
                     self._committed[generations[found.topic], found.partition] = found.offset
+        except KafkaException:  # A new client, so that no trouble of the old one is taken for a stall.
+            self._group.close()
+            self._group = self._watch_group()
         return sum(max(0, end - self._committed.get(log, 0)) for log, end in ends.items())
 
     def ends(self, topics, isolation=IsolationLevel.READ_UNCOMMITTED):
@@ -186,6 +188,10 @@ class Deployment:
         for worker in self.workers:
             worker.kill()
         self._group.close()
+
+    def _watch_group(self):
+        """A consumer that never joins. An admin client that asks for a group's offsets can crash the process."""
+        return Consumer(self._options | {"group.id": self.prefix, "isolation.level": "read_uncommitted"})
 
     def _start_worker(self):
         return self._service.start(ready=False, **self._start_options)
