@@ -114,7 +114,7 @@ def test_every_fault_is_found_in_one_run_each_with_its_remedy(deploy, server, tm
     service.write_config()
     expected = {
         f"topic {absent}": "fault: .*`create = true`",
-        f"topic {compacted}": "warning: .*cleanup.policy",
+        f"topic {compacted}": "fault: .*cleanup.policy.*topics.compacted",
         f"topic {tiny}": "fault: .*raise its max.message.bytes",
         f"topic {service.dead_topic}": ".*warning: .*max.message.bytes to 5016384",
         "model fraud": "ok",

@@ -55,7 +55,7 @@ def _share(context: click.Context, option: click.Parameter, text: str | None) ->
 @click.option("--from-offset", type=_Count, metavar="N", help="Start at this offset of each partition.")
 @click.option("--until-offset", type=_Count, metavar="N", help="End before this offset.")
 @click.option("--topic", multiple=True, metavar="TOPIC", help="Read this topic, not all that the worker reads.")
-@click.option("--source", multiple=True, metavar="NAME", help="Read this source, not all that the worker reads.")
+@click.option("--source", multiple=True, metavar="NAME", help="Read this source; with --topic, from that archive.")
 @click.option("--partition", multiple=True, type=_Count, metavar="N", help="Read only this partition.")
 @click.option("--only", multiple=True, metavar="MODEL", help="Take only the requests that were for this model.")
 @click.option("--partial", is_flag=True, help="Accept a start that is older than the retained log.")

@@ -16,6 +16,7 @@ from inferstream.schemas.config import Config
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.streams.clients import client_options, consumer_options, result_of
 from inferstream.streams.partition import Route
+from inferstream.streams.topics import COMPACTED
 
 _PATIENCE_SECONDS = 8
 _QUIET = {"log_level": 0}
@@ -142,9 +143,8 @@ class _Cluster:
             findings.append(
                 fault(subject, f"partitions {ailing} have too few replicas in sync; bring their brokers up")
             )
-        if settings.get("cleanup.policy", "delete") != "delete" and name in self._config.request_topics:
-            remedy = "set its cleanup.policy to delete"
-            findings.append(warning(subject, f"compaction drops a waiting request whose key comes again; {remedy}"))
+        if "compact" in settings.get("cleanup.policy", "") and name in self._config.uncompacted_topics:
+            findings.append(fault(subject, f"it {COMPACTED}"))
         facts = counted(len(topic.partitions), "partition")
         if settings:
             limit = self._limits[name] = int(settings["max.message.bytes"])

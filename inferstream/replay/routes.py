@@ -28,6 +28,7 @@ class Replayed(Format):
         self.name = f"{live.name}>{self._lane or ''}".replace("/", ">")
         self.topics, self.dead_letters = {to} if to else set(), ""
         self.jobs_made = 0
+        live.heeds_deadlines = False
         self._forgiven = {"reply_topic_refused", "unknown_model"} if target else {"reply_topic_refused"}
 
     @property
@@ -82,10 +83,15 @@ def _selected(config: Config, order: Order, target: Target | None) -> Iterator[t
     changes = {"max_age": None} | ({"model": target.table, "version": None} if target else {})
     routes = routes_of(replace(config, sources={name: replace(s, **changes) for name, s in config.sources.items()}))
     named = {_SOURCE + name for name in order.source}
+    archives = [topic for topic in order.topic if topic not in routes]
     for topic, route in routes.items():
-        is_wanted = topic in order.topic or not (order.topic or order.source)
-        yield from ((topic, format) for format in route.formats if is_wanted or format.name in named)
-    yield from ((topic, NativeFormat(config)) for topic in order.topic if topic not in routes)  # such as an archive
+        for format in route.formats:
+            if format.name in named:  # An archive stands in for the source's own topic.
+                yield from ((archive, format) for archive in archives)
+            if topic in order.topic or (format.name in named and not archives) or not (order.topic or order.source):
+                yield topic, format
+    if not named:
+        yield from ((archive, NativeFormat(config)) for archive in archives)
 
 
 def _check(config: Config, order: Order, targets: Sequence[Target]) -> None:

@@ -21,6 +21,7 @@ from inferstream.schemas.units import Duration
 from inferstream.streams.fetcher import MOST_RECORDS, Fetcher
 from inferstream.streams.output import Output
 from inferstream.streams.partition import Route
+from inferstream.streams.routes import default_model
 from inferstream.streams.worker import Worker
 
 Formats = dict[str, list[Replayed]]
@@ -41,7 +42,7 @@ def config_for(live: Config, formats: Formats, targets: Sequence[Target]) -> Con
         formats=FormatsConfig(),
         # A replay that was killed is soon started again, and would wait this long for its own partitions.
         kafka=replace(live.kafka, session_timeout=Duration(min(10, live.kafka.session_timeout))),
-        topics=replace(live.topics, create=True),
+        topics=replace(live.topics, create=True, compacted=[]),
         models={name: replace(model, topic=None) for name, model in models.items()},
     )
 
@@ -82,8 +83,8 @@ class Replay(Worker):
                 with suppress(KafkaException):  # The worker reports an outage, and waits it out.
                     others = self._plan.progress(kafka, self.config.kafka.group)
                 ask_at = time.monotonic() + _ASK_SECONDS
-            own = dict(self.writer.committed) if self.writer else {}
-            left = self._plan.left(others | {key: checkpoint.offset for key, checkpoint in own.items()})
+            own = self.writer.group.confirmed if self.writer else {}
+            left = self._plan.left(others | {key: max(offset, others.get(key, 0)) for key, offset in own.items()})
             yield self._plan.size - sum(map(len, left.values()))
             if not left:
                 return
@@ -92,7 +93,8 @@ class Replay(Worker):
 
 def _route(formats: list[Replayed], ranges: dict[int, range]) -> Route:
     ends = {number: offsets.stop for number, offsets in ranges.items()}
-    return Route(list(formats), lambda number, _: ranges.get(number, range(0)).start, ends)
+    models = {format.name: default_model(format.live) for format in formats}
+    return Route(list(formats), models, lambda number, _: ranges.get(number, range(0)).start, end=ends)
 
 
 class _PacedFetcher(Fetcher):

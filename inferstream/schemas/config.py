@@ -32,6 +32,8 @@ class TopicsConfig(Struct, frozen=True, kw_only=True):
     """Glob patterns that `reply_to` may match. A request or dead-letter topic is never allowed."""
     dead_letters: Topic = "inference.dead-letters"
     """The original bytes of each failed request, with the error in headers."""
+    compacted: list[Topic] = []
+    """The request topics that may be compacted, so that a request which is replaced before it is read gets no reply."""
     create: bool = False
     """Whether the worker creates those of its topics that are missing."""
     partitions: Count = 4
@@ -83,6 +85,8 @@ class Config(Struct, frozen=True, kw_only=True):
         own = [model.topic for model in self.models.values() if model.topic]
         if shared := {topic for topic in own if own.count(topic) > 1}:
             raise ValueError(f"several models have the topic {shared.pop()!r}; list it in `topics.requests` instead")
+        if strangers := [topic for topic in self.topics.compacted if topic not in self._readers()]:
+            raise ValueError(f"topics.compacted: {unknown('request topic', strangers[0], self._readers())}")
         if self.topics.replies in self.reserved_topics:
             raise ValueError("`topics.replies` is also a request or dead-letter topic; give it one of its own")
 
@@ -95,6 +99,11 @@ class Config(Struct, frozen=True, kw_only=True):
     def reserved_topics(self) -> set[str]:
         """The topics that no reply may go to."""
         return {*self._readers(), *self._dead_letter_topics()}
+
+    @property
+    def uncompacted_topics(self) -> set[str]:
+        """The topics that must keep every record. A source's may be compacted: its events are not requests."""
+        return self._readers().keys() - {*self.topics.compacted, *(source.topic for source in self.sources.values())}
 
     @property
     def tensor_models(self) -> list[str]:

@@ -22,7 +22,7 @@ EARLIEST, LATEST = -2, -1
 class Admin:
     def __init__(self, kafka: KafkaConfig) -> None:
         self._kafka = kafka
-        self.client = AdminClient(client_options(kafka, {}))
+        self.client = self._connect()
 
     def is_in_reach(self, topic: str, seconds: float) -> bool:
         try:
@@ -61,5 +61,8 @@ class Admin:
         except KafkaException as error:
             if error.args[0].code() == KafkaError._TIMED_OUT:
                 # Once all brokers have been down, librdkafka may wait for ever on a connection that it has given up.
-                self.client = AdminClient(client_options(self._kafka, {}))
+                self.client = self._connect()
             raise
+
+    def _connect(self) -> AdminClient:
+        return AdminClient(client_options(self._kafka, {"allow.auto.create.topics": False}))

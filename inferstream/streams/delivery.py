@@ -1,37 +1,39 @@
 """The producer, and the two ways in which its replies and the group's offsets become final."""
 
 import logging
+import time
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer, TopicPartition
 
 from inferstream.errors import SetupError
+from inferstream.formats.base import Reply
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.schemas.units import KiB
 from inferstream.streams.clients import client_options
+from inferstream.streams.rewind import Rewind as Rewind
+from inferstream.streams.rewind import is_refusal, rewind_for
 from inferstream.telemetry import watchdog
 
 log = logging.getLogger(__name__)
 
 _TRANSACTION_TIMEOUT_MS = 10_000
 """How long a killed worker's open transaction holds up readers."""
+_TOPIC_ERRORS = (KafkaError._UNKNOWN_TOPIC, KafkaError._UNKNOWN_PARTITION, KafkaError.TOPIC_AUTHORIZATION_FAILED)
 
-
-class Rewind(Exception):
-    """Replies may have been lost. Everything since the last commit must be done again."""
-
-
-FENCED = (KafkaException, SystemError)
-"""What any call to a producer may raise once it has been fenced; the latter if it then reports on a record as well."""
+FENCED = (KafkaException,)
+"""What the producer that `begin` gives may raise. The methods of a `Delivery` raise `Rewind` or `SetupError`."""
+OnFailure = Callable[[Any, Message], None]
 
 
 class Offsets(Protocol):
     """The consumer group, as far as a delivery needs it."""
 
     def commit(self, offsets: list[TopicPartition], *, wait: bool) -> None: ...
+    def confirm(self, offsets: list[TopicPartition]) -> None: ...
     def metadata(self) -> Any: ...
 
 
@@ -39,17 +41,56 @@ class Delivery:
     """At least once: commits offsets after the broker has acknowledged the replies. It is used by one thread only."""
 
     commit_seconds = 1.0
+    is_atomic = False
+    """Whether one record that fails undoes all since the last commit."""
 
-    def __init__(self, kafka: KafkaConfig, unsent_bytes: int) -> None:
-        self._kafka, self._unsent_bytes = kafka, unsent_bytes
+    def __init__(self, kafka: KafkaConfig, unsent_bytes: int, *, moves: Callable[[], int] = int) -> None:
+        """`moves` counts how often the brokers have moved; see `ClusterWatch`."""
+        self._kafka, self._unsent_bytes, self._moves = kafka, unsent_bytes, moves
         self.largest_record = unsent_bytes // KiB * KiB
         self.batch_bytes = 512 * KiB
         self._failure: KafkaError | None = None
-        self._producer = Producer(self._options())
+        self._connect()
 
     def begin(self) -> Producer:
         """The producer, ready for records."""
         return self._producer
+
+    def send(self, reply: Reply, on_failure: OnFailure) -> None:
+        """Waits while the producer is full."""
+        topic, value, key, partition, _ = reply
+        headers: Any = reply[4]
+        is_refreshed = False
+        with self._explaining():
+            while True:
+                try:
+                    return self.begin().produce(topic, value, key, partition, on_failure, headers=headers)
+                except BufferError:
+                    self._keep_waiting()
+                    self._producer.poll(0.005)
+                except KafkaException as exception:
+                    if exception.args[0].code() not in _TOPIC_ERRORS:
+                        self._producer.poll(0)  # raises the cause, if the producer has failed for good
+                        raise
+                    if is_refreshed:
+                        return on_failure(exception.args[0], Message(topic, value=value, key=key))
+                    with suppress(KafkaException):  # The topic may have grown, or been made anew, since it last asked.
+                        self._producer.list_topics(topic, timeout=3)
+                    is_refreshed = True
+
+    def send_alone(self, reply: Reply) -> KafkaError | None:
+        """Sends a record whose refusal will harm no other. Returns that refusal, if there is one."""
+        errors: list[KafkaError] = []
+        self.flush()
+        self.send(reply, lambda error, _: errors.append(error))
+        self.flush()
+        if errors and not is_refusal(errors[0]):
+            raise rewind_for(errors[0])
+        return errors[0] if errors else None
+
+    def fail(self, error: KafkaError | None, _: Message) -> None:
+        """Takes the report of a record that failed, so that the next `flush` raises."""
+        self._failure = self._failure or error
 
     def limit_batches(self, size: int) -> None:
         """Keeps batches under `size` from now on: a batch too large for its topic fails whole."""
@@ -59,16 +100,21 @@ class Delivery:
 
     def hurry(self) -> None:
         """Sends a few waiting replies now, without the linger that fills batches under load."""
-        self._producer.poll(0)  # frees the acknowledged ones while their memory is still in the CPU's cache
-        if 0 < len(self._producer) < 64:
-            self._producer.flush(0.002)
+        with self._explaining():
+            self._producer.poll(0)  # frees the acknowledged ones while their memory is still in the CPU's cache
+            # In a transaction nothing is visible before the commit.
+            if not self.is_atomic and 0 < len(self._producer) < 64:
+                self._producer.flush(0.002)
 
     def flush(self) -> None:
         """Waits until the broker has acknowledged or refused every record."""
-        while self._producer.flush(0.5):
-            watchdog.beat()
-        if self._failure:
-            raise Rewind(self._failure.str())
+        with self._explaining():
+            # After a failure a transaction's other records only wait for their time-out.
+            while self._producer.flush(0.1) and not self._failure:
+                self._keep_waiting()
+            if self._failure:
+                self._producer.poll(0)  # raises the cause, if the producer has failed for good
+                raise rewind_for(self._failure)
 
     def commit(self, offsets: list[TopicPartition], group: Offsets, *, wait: bool) -> None:
         """Call `flush` first."""
@@ -78,13 +124,35 @@ class Delivery:
     def reset(self) -> None:
         """Gives up the records that are not yet acknowledged, and starts again with a new producer."""
         self.close()
-        self._failure = None
-        self._producer = Producer(self._options())
+        self._connect()
 
     def close(self) -> None:
-        with suppress(*FENCED):
+        with suppress(KafkaException, SystemError):
             self._producer.purge()
             self._producer.flush(0)
+
+    def _connect(self) -> None:
+        self._failure = None
+        self._known_moves = self._moves()
+        self._producer = Producer(self._options())
+
+    def _keep_waiting(self) -> None:
+        watchdog.beat()
+        if self._moves() != self._known_moves:
+            raise Rewind("the brokers have moved")
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (KafkaException, SystemError) as exception:
+            # If one callback raises and another is due, confluent-kafka wraps the exception in a SystemError.
+            cause: BaseException | None = exception
+            while isinstance(cause, SystemError):
+                cause = cause.__cause__
+            if isinstance(cause, KafkaException):
+                raise rewind_for(cause.args[0]) from exception
+            raise cause or exception from None
 
     def _options(self) -> dict[str, Any]:
         options = {
@@ -99,26 +167,32 @@ class Delivery:
             "queue.buffering.max.messages": self._unsent_bytes // 400,
             "queue.buffering.max.kbytes": self._unsent_bytes // KiB,
             "delivery.report.only.error": True,
-            "on_delivery": self._on_failure,
+            "on_delivery": self.fail,
         }
         return client_options(self._kafka, options)
-
-    def _on_failure(self, error: KafkaError | None, _: Message) -> None:
-        self._failure = self._failure or error
 
 
 class ExactlyOnce(Delivery):
     """Commits replies and offsets in one transaction, which holds only finished requests and so is short."""
 
     commit_seconds = 0.1
+    is_atomic = True
 
-    def __init__(self, kafka: KafkaConfig, unsent_bytes: int, transactional_id: str | None = None) -> None:
+    def __init__(
+        self,
+        kafka: KafkaConfig,
+        unsent_bytes: int,
+        transactional_id: str | None = None,
+        *,
+        moves: Callable[[], int] = int,
+    ) -> None:
         # Workers are fenced by their place in the group, so their ids need not outlive the process.
         self._id = transactional_id or f"{kafka.group}-{uuid.uuid4()}"
         ids = f"id {transactional_id}" if transactional_id else f"ids that begin with {kafka.group}-"
         self._grant = f"the transactional {ids}"
         self._is_open = False
-        super().__init__(kafka, unsent_bytes)
+        self._trial: ExactlyOnce | None = None
+        super().__init__(kafka, unsent_bytes, moves=moves)
         self._initialise()
 
     def begin(self) -> Producer:
@@ -127,48 +201,68 @@ class ExactlyOnce(Delivery):
             self._is_open = True
         return self._producer
 
+    def send_alone(self, reply: Reply) -> KafkaError | None:
+        """A refusal would abort the transaction. So the record is first tried in another, which is always aborted."""
+        trial = self._trial or ExactlyOnce(self._kafka, self._unsent_bytes, f"{self._id}-trial", moves=self._moves)
+        self._trial = trial
+        refusal = Delivery.send_alone(trial, reply)
+        if refusal:
+            trial.reset()
+        else:
+            trial._attempt(lambda: trial._producer.abort_transaction(5))
+            trial._is_open = False
+            self.send(reply, self.fail)
+        return refusal
+
     def limit_batches(self, size: int) -> None:
         if self._is_open:
             self.batch_bytes = size
             raise Rewind("a reply topic needs smaller batches")
         super().limit_batches(size)
 
-    def hurry(self) -> None:
-        """Nothing is visible before the commit."""
-        self._producer.poll(0)
-
     def commit(self, offsets: list[TopicPartition], group: Offsets, *, wait: bool) -> None:
         if offsets:
             producer = self.begin()
-            self._attempt(lambda: producer.send_offsets_to_transaction(offsets, group.metadata(), 5))
+            # The offsets of a topic that was deleted would be tried for ever.
+            patience = _TRANSACTION_TIMEOUT_MS / 1000
+            self._attempt(lambda: producer.send_offsets_to_transaction(offsets, group.metadata(), 5), patience)
         if self._is_open:
             self._attempt(lambda: self._producer.commit_transaction(5))
             self._is_open = False
+        if offsets:
+            group.confirm(offsets)
 
     def reset(self) -> None:
         super().reset()
         self._initialise()  # This also settles the last producer's transaction, one way or the other.
 
+    def close(self) -> None:
+        if self._trial:
+            self._trial.close()
+            self._trial = None
+        super().close()
+
     def _initialise(self) -> None:
         self._is_open = False
-        try:
-            self._attempt(lambda: self._producer.init_transactions(2))
-        except Rewind as error:
-            raise SetupError(f"cannot start transactions ({error}); it needs Write on {self._grant}") from error
-
-    def _attempt(self, step: Callable[[], None]) -> None:
         while True:
-            watchdog.beat()
             try:
-                return step()
-            except SystemError as exception:
-                raise Rewind("the producer was fenced") from exception
-            except KafkaException as exception:
-                error = exception.args[0]
-                if not error.retriable():
-                    raise Rewind(error.str()) from exception
-                log.warning("Waiting for Kafka's transaction coordinator: %s", error.str())
-            with suppress(*FENCED):  # The next attempt reports it.
+                return self._attempt(lambda: self._producer.init_transactions(2))
+            except Rewind as error:
+                if self._moves() == self._known_moves:
+                    raise SetupError(f"cannot start transactions ({error}); it needs Write on {self._grant}") from error
+                self._connect()
+
+    def _attempt(self, step: Callable[[], None], patience: float = float("inf")) -> None:
+        give_up_at = time.monotonic() + patience
+        with self._explaining():
+            while True:
+                try:
+                    return step()
+                except KafkaException as exception:
+                    if not exception.args[0].retriable() or time.monotonic() > give_up_at:
+                        raise
+                    log.warning("Waiting for Kafka's transaction coordinator: %s", exception.args[0].str())
+                self._keep_waiting()
                 self._producer.poll(0)  # raises if our login is refused
 
     def _options(self) -> dict[str, Any]:

@@ -58,8 +58,7 @@ class Fetcher:
     def read(self, timeout: float) -> list[Message]:
         """Waits for one record or event, and returns it with those that are there already."""
         if self._wanted_bytes != self._fetch_bytes:
-            self.consumer.close()
-            self._connect()
+            self.renew()
         first = self.consumer.poll(timeout)
         if first is None:
             return []
@@ -68,6 +67,11 @@ class Fetcher:
         size = sum(map(len, sample := messages[::16])) / len(sample)
         self._count = min(max(1, int(self._prefetch_bytes / 8 / (size + 1))), 4 * self._count, self._most_records)
         return messages
+
+    def renew(self) -> None:
+        """Goes on with a new client, which knows nothing of the brokers and the topics."""
+        self.consumer.close()
+        self._connect()
 
     def close(self) -> None:
         self.consumer.close()
@@ -85,7 +89,7 @@ class Fetcher:
             "queued.min.messages": self._prefetch_bytes // 2 // _MESSAGE_OVERHEAD,
             "fetch.queue.backoff.ms": 10,  # By default a full queue stops fetching for a second.
             "fetch.wait.max.ms": 200,  # A partition that is added waits for the fetch that is out.
-            "fetch.error.backoff.ms": 200,
+            "fetch.error.backoff.ms": 500,  # `ClusterWatch` relies on it.
             "statistics.interval.ms": 250,
             "stats_cb": self._on_statistics,
         }

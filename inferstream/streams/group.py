@@ -4,9 +4,9 @@ import logging
 import threading
 import time
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from itertools import groupby
 from operator import attrgetter
 from typing import Any
@@ -22,17 +22,39 @@ from inferstream.errors import SetupError
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.streams.checkpoint import Checkpoint
 from inferstream.streams.clients import consumer_options
-from inferstream.streams.delivery import Rewind
 from inferstream.streams.partition import PartitionKey
+from inferstream.streams.rewind import Rewind
+from inferstream.telemetry import metrics
 
 log = logging.getLogger(__name__)
 
 _COMMIT_PATIENCE_SECONDS, _LEAVE_PATIENCE_SECONDS = 10, 4
 _DENIED = (KafkaError.GROUP_AUTHORIZATION_FAILED, KafkaError.TOPIC_AUTHORIZATION_FAILED)
+_EXPELLED = ("UNKNOWN_MEMBER_ID", "FENCED_INSTANCE_ID", "FENCED_MEMBER_EPOCH", "_ASSIGNMENT_LOST", "_FATAL")
+_NO_TOPIC = ("UNKNOWN_TOPIC_OR_PART", "UNKNOWN_TOPIC_ID")
+_REBALANCING = ("REBALANCE_IN_PROGRESS", "ILLEGAL_GENERATION", "STALE_MEMBER_EPOCH")
+_GENERATION_PATIENCE_SECONDS, _RETRY_SECONDS = 2, 0.2
+
+
+def look_up_commits(
+    kafka: KafkaConfig, keys: Collection[PartitionKey], *, stable: bool = True
+) -> dict[PartitionKey, Checkpoint | None]:
+    """The group's last commit for each partition that gets an answer; if `stable`, after any open transaction.
+
+    An admin client could ask too, but librdkafka's aborts the process if the coordinator is slow to answer.
+    """
+    options = {} if stable else {"isolation.level": "read_uncommitted"}
+    with closing(Consumer(consumer_options(kafka, options))) as consumer:
+        answers = consumer.committed([TopicPartition(*key) for key in keys], timeout=3)
+    return {
+        (found.topic, found.partition): Checkpoint.parse(found.offset, found.metadata) if found.offset >= 0 else None
+        for found in answers
+        if not found.error
+    }
 
 
 class Group:
-    """It is used by one thread only, on which `poll` and `leave` call the callbacks."""
+    """It is used by one thread only, on which `poll` and `start_over` call the callbacks."""
 
     def __init__(
         self,
@@ -43,9 +65,14 @@ class Group:
     ) -> None:
         """`on_revoked` is also told whether the partitions are lost, so that it is too late to commit."""
         self._kafka, self._name, self._on_assigned, self._on_revoked = kafka, kafka.group, on_assigned, on_revoked
-        self.has_joined = False
+        self.has_joined = self._has_left = False
         self.unsure: set[PartitionKey] = set()
         """The partitions whose last commit failed."""
+        self.confirmed: dict[PartitionKey, int] = {}
+        """The offsets that the broker is known to have taken."""
+        self._refusal: str | None = None
+        self._fault: SetupError | None = None
+        self._open_at = 0.0
         self._owned: set[PartitionKey] = set()
         self._unopened: set[PartitionKey] = set()
         self._lookup: Future[Any] | None = None
@@ -79,15 +106,18 @@ class Group:
     def poll(self) -> None:
         while (event := self._consumer.poll(0)) is not None:
             self._report(event.error())
+        if self._fault:
+            raise self._fault
         if self._lookup and self._lookup.done():
             self._open(self._lookup)
-        if self._unopened and not self._lookup:
+        if self._unopened and not self._lookup and time.monotonic() >= self._open_at:
             # This waits for the last owner's open transaction, so it must not block.
             self._lookup = Future()
             threading.Thread(target=self._look_up, args=(list(self._unopened), self._lookup), daemon=True).start()
 
-    def reopen(self, keys: Collection[PartitionKey]) -> None:
-        """Calls `on_assigned` for them again, with what is committed now."""
+    def reopen(self, keys: Collection[PartitionKey], pause: float = 0) -> None:
+        """Calls `on_assigned` for them again, after `pause` seconds, with what is committed then."""
+        self._open_at = time.monotonic() + pause
         self._unopened.update(keys)
         self._lookup = None
 
@@ -97,7 +127,7 @@ class Group:
                 return self._consumer.commit(offsets=offsets, asynchronous=True)
             except KafkaException as exception:
                 return self._on_commit(exception.args[0], offsets)
-        give_up_at = time.monotonic() + _COMMIT_PATIENCE_SECONDS
+        began = time.monotonic()
         while True:
             try:
                 results = self._consumer.commit(offsets=offsets, asynchronous=False)
@@ -105,10 +135,15 @@ class Group:
             except KafkaException as exception:
                 error = exception.args[0]
             if error is None:
-                return None
-            if time.monotonic() > give_up_at or error.code() in (KafkaError._ASSIGNMENT_LOST, *_DENIED):
+                return self.confirm(offsets)
+            if time.monotonic() - began >= _patience_for(error):
+                self._count_refusal(error)
                 return log.warning("The last commit failed, so some replies will be repeated: %s", error.str())
-            time.sleep(0.05)  # A rebalance refuses commits for a moment.
+            time.sleep(0.05)
+
+    def confirm(self, offsets: list[TopicPartition]) -> None:
+        """Records that the broker has taken them."""
+        self.confirmed = self.confirmed | {(offset.topic, offset.partition): offset.offset for offset in offsets}
 
     def metadata(self) -> Any:
         """What fences a transaction once its partitions have gone to another worker."""
@@ -119,16 +154,37 @@ class Group:
         return metadata
 
     def leave(self) -> None:
+        """Follows the last commit. It does not wait long: the group also drops a member that has gone silent."""
+        self._has_left = True
+        leaving = threading.Thread(target=self._leave, args=[self._consumer], daemon=True)
+        leaving.start()
+        leaving.join(_LEAVE_PATIENCE_SECONDS)
+
+    def start_over(self) -> None:
+        """Gives up all partitions as lost, and joins again with a new client."""
+        self._give_up(list(self._owned), True)
+        old, self._consumer = self._consumer, Consumer(self._options)
+        threading.Thread(target=_close, args=[old], daemon=True).start()  # It may wait long for the coordinator.
+        self.join(self._topics)
+
+    def _is_member(self, consumer: Consumer) -> bool:
+        """If not, it is being closed on another thread."""
+        return consumer is self._consumer and not self._has_left
+
+    def _leave(self, consumer: Consumer) -> None:
         if "group.instance.id" in self._options:
             # Such a member keeps its partitions if it only closes. Its id goes once it has left, after any rebalance.
-            self._consumer.unsubscribe()
-            give_up_at = time.monotonic() + _LEAVE_PATIENCE_SECONDS
-            while self._consumer.memberid() and time.monotonic() < give_up_at:
-                self._consumer.poll(0.02)
-        self._consumer.close()
+            with suppress(KafkaException, SetupError):
+                consumer.unsubscribe()
+                give_up_at = time.monotonic() + _LEAVE_PATIENCE_SECONDS
+                while consumer.memberid() and time.monotonic() < give_up_at:
+                    consumer.poll(0.02)
+        _close(consumer)
 
     def _assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         consumer.incremental_assign([])
+        if not self._is_member(consumer):
+            return
         self.has_joined = True
         if partitions:
             log.info("Assigned %s", _describe(partitions))
@@ -139,7 +195,8 @@ class Group:
     def _revoke(self, consumer: Consumer, partitions: list[TopicPartition], *, is_lost: bool = False) -> None:
         keys = [(partition.topic, partition.partition) for partition in partitions]
         log.info("%s %s", "Lost" if is_lost else "Handing over", _describe(partitions))
-        self._give_up(keys, is_lost)
+        if self._is_member(consumer):
+            self._give_up(keys, is_lost)
         consumer.incremental_unassign([])
 
     def _give_up(self, keys: list[PartitionKey], is_lost: bool) -> None:
@@ -147,51 +204,72 @@ class Group:
         self._owned.difference_update(keys)
         self._unopened.difference_update(keys)
 
-    def _start_over(self) -> None:
-        """After an outage librdkafka can send a request between two member ids, and takes the refusal as final."""
-        log.warning("The group %s took this worker for an impostor; joining it again", self._name)
-        self._give_up(list(self._owned), True)
-        with suppress(KafkaException):
-            self._consumer.close()
-        self._consumer = Consumer(self._options)
-        self.join(self._topics)
-
     def _lose(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         self._revoke(consumer, partitions, is_lost=True)
 
     def _look_up(self, keys: list[PartitionKey], answer: Future[Any]) -> None:
-        """An admin client could ask too, but librdkafka's aborts the process if the coordinator is slow to answer."""
         try:
-            with closing(Consumer(consumer_options(self._kafka, {}))) as consumer:
-                answer.set_result(consumer.committed([TopicPartition(*key) for key in keys], timeout=3))
+            answer.set_result(look_up_commits(self._kafka, keys))
         except Exception as error:
             answer.set_exception(error)
 
     def _open(self, lookup: Future[Any]) -> None:
         self._lookup = None
+        with self._retrying():
+            for key, checkpoint in lookup.result().items():
+                if key in self._unopened:
+                    with self._retrying():
+                        self._on_assigned(key, checkpoint)
+                        self._unopened.remove(key)
+
+    @contextmanager
+    def _retrying(self) -> Iterator[None]:
         try:
-            for committed in lookup.result():
-                key = (committed.topic, committed.partition)
-                if key in self._unopened and not committed.error:
-                    has_offset = committed.offset >= 0
-                    self._on_assigned(
-                        key, Checkpoint.parse(committed.offset, committed.metadata) if has_offset else None
-                    )
-                    self._unopened.remove(key)
+            yield
         except KafkaException as exception:
+            self._open_at = time.monotonic() + _RETRY_SECONDS
             self._report(exception.args[0])
 
     def _on_commit(self, error: KafkaError | None, offsets: list[TopicPartition]) -> None:
+        self.confirm([offset for offset in offsets if not (error or offset.error)])
         self.unsure.update((offset.topic, offset.partition) for offset in offsets if error or offset.error)
+        error = error or next((offset.error for offset in offsets if offset.error), None)
+        if error and not self._has_left:
+            self._count_refusal(error)
+            if error.name() != self._refusal:
+                level = logging.INFO if error.name() in _REBALANCING else logging.WARNING
+                log.log(level, "A commit failed, and will be tried again: %s", error.str())
+        self._refusal = error.name() if error else None
+
+    def _count_refusal(self, error: KafkaError) -> None:
+        metrics.FAILED_COMMITS.inc()
+        if error.name() == "OFFSET_METADATA_TOO_LARGE":
+            self._fault = SetupError(
+                "Kafka refuses this worker's commits; set the brokers' offset.metadata.max.bytes to at least 4096"
+            )
 
     def _report(self, error: Any) -> None:
         if error.code() in _DENIED:
             raise SetupError(f"{error.str()}; grant this worker Read on the group {self._name} and its topics")
         if error.code() == KafkaError._FATAL and "fenced" in error.str():
-            return self._start_over()
+            # After an outage librdkafka can send a request between two member ids, and takes the refusal as final.
+            log.warning("The group %s took this worker for an impostor; joining it again", self._name)
+            return self.start_over()
         if error.fatal() or error.code() == KafkaError._FATAL:
             raise SetupError(f"cannot take part in the group {self._name}: {error.str()}")
         log.warning("Group %s: %s", self._name, error.str())
+
+
+def _close(consumer: Consumer) -> None:
+    with suppress(KafkaException, SetupError, SystemError):
+        consumer.close()
+
+
+def _patience_for(error: KafkaError) -> float:
+    """How long a commit is tried again. Once the group has expelled a member, none can succeed before the next poll."""
+    if error.code() in _DENIED or error.name() in (*_EXPELLED, *_NO_TOPIC, "OFFSET_METADATA_TOO_LARGE"):
+        return 0
+    return _GENERATION_PATIENCE_SECONDS if error.name() == "ILLEGAL_GENERATION" else _COMMIT_PATIENCE_SECONDS
 
 
 def _describe(partitions: list[TopicPartition]) -> str:

@@ -1,13 +1,21 @@
-"""Turns finished jobs into records that their topics will take: a result, or an error event and a dead letter."""
+"""Turns finished jobs into records that their topics will take: a result, or an error event and a dead letter.
+
+Each record is checked against what is known of its topic. The broker may still refuse it, and its batch with it.
+Those replies are then sent again: as usual if the topic turns out to have changed, and otherwise each alone, so that
+only the one which the broker objects to fails. That takes a rewind, unless they went to a caller's topic outside a
+transaction: only then are their jobs kept until the broker has answered.
+"""
 
 import logging
+import time
 import uuid
-from collections.abc import Callable, Collection, Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
+from confluent_kafka import KafkaError, Message, TopicPartition
 
 from inferstream.errors import SetupError
 from inferstream.formats.base import Reply, source_of
@@ -17,36 +25,48 @@ from inferstream.schemas.job import Job
 from inferstream.schemas.messages import Failure, Rejected
 from inferstream.schemas.names import quote
 from inferstream.schemas.units import KiB
-from inferstream.streams.delivery import Delivery, Offsets, Rewind
+from inferstream.streams.delivery import Delivery, Offsets, OnFailure
 from inferstream.streams.output import Output
+from inferstream.streams.rewind import is_about_size, is_refusal
+from inferstream.streams.suspects import Suspects
 from inferstream.streams.topics import FRAMING, Topics, record_size
-from inferstream.telemetry import watchdog
 
 log = logging.getLogger(__name__)
 
 _AT_ONCE, _LARGE_OUTCOME = 128, 64 * KiB
 """So many small results are encoded before any is produced; see `schemas.columns`."""
-_TOPIC_ERRORS = (KafkaError._UNKNOWN_TOPIC, KafkaError._UNKNOWN_PARTITION, KafkaError.TOPIC_AUTHORIZATION_FAILED)
+
+
+class _Bounce(NamedTuple):
+    """The replies that the broker has refused on one topic."""
+
+    error: KafkaError
+    ids: set[Any]
+    jobs: list[Job]
 
 
 class Outbox(Output):
-    """It waits while the producer is full."""
+    """The output that writes to Kafka. It waits while the producer is full."""
 
     def __init__(self, delivery: Delivery, topics: Topics, own_topics: Collection[str]) -> None:
         """`own_topics` are the configured ones. Callers name the others, which may come and go."""
         self._delivery, self._topics, self._own_topics = delivery, topics, own_topics
         self.commit_seconds = delivery.commit_seconds
-        self._bounced: list[tuple[Job, str, KafkaError]] = []
+        self._bounces: dict[str, _Bounce] = {}
+        self._suspects = Suspects()
+        self._unflushed: Counter[str] = Counter()
+        """The bytes sent to each narrow topic that may yet share a batch."""
 
     def answer(self, jobs: list[Job]) -> None:
         topics = {*self._own_topics, *filter(None, {job.request.reply_to for job in jobs})}
         self._topics.learn(topics)
-        for topic in topics:
-            self._fit_batches(topic)
+        for topic in filter(self._is_narrow, self._own_topics):
+            if 0 < (size := self._topics[topic].limit // 2) < self._delivery.batch_bytes:
+                self._delivery.limit_batches(size)
         usable = {
             topic: (facts.limit, facts.partitions)
             for topic in topics
-            if not (facts := self._topics[topic]).refusal and not facts.needs_key
+            if not ((facts := self._topics[topic]).refusal or facts.needs_key or self._is_narrow(topic))
         }
         for start in range(0, len(jobs), _AT_ONCE):
             self._answer_together(jobs[start : start + _AT_ONCE], usable)
@@ -55,40 +75,39 @@ class Outbox(Output):
         reply = None
         with suppress(Rejected), encoding_output():
             reply = type(job.outcome) is not Failure and job.track.format.result(job)
-        return bool(reply and (refusal := self._refusal(reply)) and refusal.code == "too_large")
+        if not reply:
+            return False
+        refusal = self._refusal(reply)
+        return refusal.code == "too_large" if refusal else _size_of(reply) > self._topics[reply[0]].limit
 
     def answer_in_part(self, job: Job, sequence: int, output: Any) -> None:
         """A partial reply that cannot be sent is dropped: the final one says why, or makes up for it."""
         reply = None
         with suppress(Rejected), encoding_output():
             reply = job.track.format.partial(job, sequence, output)
-        if reply and not self._refusal(reply):
-            self._produce(reply, lambda error, message: None)
+        if reply and not self._refusal(reply) and not self._is_doubtful(job, reply):
+            on_failure = partial(self._on_failure, [job.request.id])
+            self._produce(reply, on_failure if self._delivery.is_atomic else lambda error, message: None)
 
     def hurry(self) -> None:
         self._delivery.hurry()
 
     def flush(self) -> None:
         """Waits until every job given to `answer` has a reply that the broker has acknowledged."""
-        self._delivery.flush()
-        while bounced := self._bounced:
-            self._bounced = []
-            for topic in {topic for _, topic, _ in bounced}:
-                self._topics.forget(topic)
-            for job, topic, error in bounced:
-                is_about_size = error.code() in (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
-                if not (is_about_size and self._topics[topic].limit < self._delivery.batch_bytes):
-                    _refuse(job, f"the broker refused the reply on {quote(topic)}: {error.str()}")
+        self._wait_for_broker()
+        while self._bounces:
+            for job in self._review_bounces():
                 self._answer_with_care(job)
-            self._delivery.flush()
+            self._wait_for_broker()
 
     def commit(self, offsets: list[TopicPartition], group: Offsets, *, wait: bool) -> None:
         self._delivery.commit(offsets, group, wait=wait)
+        self._suspects.settle(time.monotonic())
 
     def reset(self) -> None:
         """The cause may be that a topic has changed."""
         self._delivery.reset()
-        self._bounced.clear()
+        self._review_bounces()
         for topic in self._own_topics:
             self._topics.forget(topic)
 
@@ -99,7 +118,12 @@ class Outbox(Output):
         """Whatever goes wrong here happens again in `_answer_with_care`, and is dealt with there."""
         own, produce = self._own_topics, self._delivery.begin().produce
         replies = _small_results(jobs)
-        on_bounce = partial(self._on_bounce_among, jobs, replies)  # One for each would be slow to make and to free.
+        if self._suspects:
+            pairs = zip(jobs, replies, strict=True)
+            replies = [None if r and self._suspects.includes(r[0], job.request.id) else r for job, r in pairs]
+        # A callback for each reply would be slow to make and to free.
+        on_failure = partial(self._on_failure, [job.request.id for job in jobs])
+        on_bounce = on_failure if self._delivery.is_atomic else partial(self._on_bounce_among, jobs, replies)
         for job, reply in zip(jobs, replies, strict=True):
             if reply:
                 topic, value, key, partition, headers = reply
@@ -107,7 +131,8 @@ class Outbox(Output):
                     limit, partitions = usable[topic]
                     # The job's size is more than its key and headers take. Keywords would slow the call by half.
                     if partition < partitions and len(value) + job.size < limit:
-                        produce(topic, value, key, partition, None if topic in own else on_bounce, None, 0, headers)
+                        callback = on_failure if topic in own else on_bounce
+                        produce(topic, value, key, partition, callback, None, 0, headers)
                         continue
                 except Exception:
                     pass
@@ -126,7 +151,13 @@ class Outbox(Output):
                 if reply is None or self._send(job, [reply]):
                     return
         if not self._send(job, format.error(job)):
-            _refuse(job, job.outcome.message)
+            topic = job.request.reply_to
+            if topic and topic not in self._own_topics and self._suspects.includes(topic, job.request.id):
+                # Not even the least error event passed, so the replies that follow need not be tried.
+                self._topics.bar(topic, "refuses replies")
+                self._suspects.add_topic(topic, time.monotonic())
+            job.outcome = Rejected("reply_topic_refused", job.outcome.message).failure
+            job.request.reply_to, job.partition = None, -1
             self._require(job, format.error(job))
         if format.dead_letters and job.outcome.code != "deadline_exceeded":
             self._require(job, dead_letter(job, format))
@@ -134,9 +165,8 @@ class Outbox(Output):
     def _send(self, job: Job, forms: Iterable[Reply]) -> bool:
         """Sends the first form that its topic will take. If none, the job fails for that reason."""
         for reply in forms:
-            refusal = self._refusal(reply)
+            refusal = self._refusal(reply) or self._offer(job, reply)
             if refusal is None:
-                self._produce(reply, None if reply[0] in self._own_topics else partial(self._on_bounce, job))
                 return True
         assert refusal
         job.outcome = refusal
@@ -150,61 +180,105 @@ class Outbox(Output):
             )
 
     def _refusal(self, reply: Reply) -> Failure | None:
-        topic, value, key, partition, headers = reply
-        if partition >= self._topics[topic].partitions > 0:
-            self._topics.forget(topic, older_than=0.1)  # Partitions may have been added.
+        """Why the broker would refuse a record, as far as that can be known."""
+        topic, partition = reply[0], reply[3]
+        if topic in self._own_topics:
+            self._topics.wait_for(topic)
+        facts, size = self._topics[topic], _size_of(reply)
+        if (size > facts.limit > 0 and not facts.is_hidden) or partition >= facts.partitions > 0:
+            self._topics.forget(topic, older_than=0.1)  # Its limit may have been raised, or partitions added.
         facts = self._topics[topic]
         reason = facts.refusal
         if not reason and partition >= facts.partitions:
             reason = f"has no partition {partition}"
         if reason:
             return Failure("reply_topic_refused", f"the topic {quote(topic)} {reason}")
-        size = record_size(value, key, headers)
-        limits = {f"the topic {quote(topic)}": facts.limit, "`limits.memory`": self._delivery.largest_record}
-        for what, limit in limits.items():
+        limits = {} if facts.is_hidden else {f"the topic {quote(topic)}": facts.limit}
+        for what, limit in (limits | {"`limits.memory`": self._delivery.largest_record}).items():
             if size > limit:
                 return Failure("too_large", f"the reply has {size} bytes; {what} allows at most {limit}")
         return None
 
-    def _produce(self, reply: Reply, on_failure: Callable[[KafkaError | None, Message], None] | None) -> None:
-        topic, value, key, partition, _ = reply
-        headers: Any = reply[4]
-        self._fit_batches(topic)
-        if key is None and self._topics[topic].needs_key:
-            key = uuid.uuid4().bytes  # A compacted topic refuses a record without one.
-        is_refreshed = False
-        while True:
-            producer = self._delivery.begin()
-            try:
-                return producer.produce(topic, value, key, partition, on_failure, headers=headers)
-            except BufferError:
-                watchdog.beat()
-                producer.poll(0.005)
-            except KafkaException as exception:
-                error = exception.args[0]
-                if error.code() not in _TOPIC_ERRORS or (is_refreshed and on_failure is None):
-                    raise Rewind(error.str()) from exception
-                if is_refreshed and on_failure:
-                    return on_failure(error, Message(topic))
-                with suppress(KafkaException):  # The topic may have grown, or been made anew, since the producer asked.
-                    producer.list_topics(topic, timeout=3)
-                is_refreshed = True
+    def _offer(self, job: Job, reply: Reply) -> Failure | None:
+        """Sends a record. If it is doubtful, this waits for the broker and returns any refusal."""
+        topic = reply[0]
+        if not self._is_doubtful(job, reply):
+            if self._delivery.is_atomic or topic in self._own_topics:
+                self._produce(reply, partial(self._on_failure, [job.request.id]))
+            else:
+                self._produce(reply, partial(self._on_bounce, job))
+            return None
+        error = self._delivery.send_alone(self._keyed(reply))
+        if error is None:
+            self._suspects.clear(topic, job.request.id, _identity(job, reply))
+            return None
+        if self._topics.has_changed(topic):
+            return self._refusal(reply) or self._offer(job, reply)
+        message = f"the broker refused a reply of {_size_of(reply)} bytes on {quote(topic)}: {error.str()}"
+        return Rejected("too_large" if is_about_size(error) else "reply_topic_refused", message).failure
 
-    def _fit_batches(self, topic: str) -> None:
-        if 0 < (limit := self._topics[topic].limit) < self._delivery.batch_bytes + FRAMING:
-            self._delivery.limit_batches(limit // 2)
+    def _is_doubtful(self, job: Job, reply: Reply) -> bool:
+        if self._suspects and self._suspects.includes(reply[0], job.request.id, _identity(job, reply)):
+            return True
+        facts = self._topics[reply[0]]
+        return facts.is_hidden and _size_of(reply) > facts.limit
 
-    def _on_bounce_among(self, jobs: list[Job], replies: list[Any], error: KafkaError | None, message: Message) -> None:
+    def _produce(self, reply: Reply, on_failure: OnFailure) -> None:
+        topic, reply = reply[0], self._keyed(reply)
+        if self._is_narrow(topic):
+            # The size of batches is one setting for all topics, so this topic's are cut short instead.
+            if self._unflushed[topic] + _size_of(reply) > self._topics[topic].limit:
+                self._wait_for_broker()
+            self._unflushed[topic] += _size_of(reply)
+        self._delivery.send(reply, on_failure)
+
+    def _keyed(self, reply: Reply) -> Reply:
+        """A compacted topic refuses a record without a key."""
+        topic, value, key, partition, headers = reply
+        needs_key = key is None and self._topics[topic].needs_key
+        return (topic, value, uuid.uuid4().bytes, partition, headers) if needs_key else reply
+
+    def _is_narrow(self, topic: str) -> bool:
+        """Whether a full batch would be too large for it."""
+        return self._topics[topic].limit < self._delivery.batch_bytes + FRAMING
+
+    def _wait_for_broker(self) -> None:
+        self._delivery.flush()
+        self._unflushed.clear()
+
+    def _review_bounces(self) -> list[Job]:
+        """Finds which of the refused replies must go alone next time, and returns the jobs that were kept."""
+        bounces, self._bounces = self._bounces, {}
+        for topic, bounce in bounces.items():
+            log.warning("Kafka refused replies on %s, which are tried again: %s", topic, bounce.error.str())
+            if not self._topics.has_changed(topic):
+                self._suspects.add(topic, bounce.ids, time.monotonic())
+                if is_about_size(bounce.error):
+                    self._topics.guess_lower(topic)
+        return [job for bounce in bounces.values() for job in bounce.jobs]
+
+    def _on_failure(self, ids: list[Any], error: KafkaError, message: Message) -> None:
+        self._delivery.fail(error, message)
+        if is_refusal(error):
+            self._bounce(error, message).ids.update(ids)
+
+    def _on_bounce_among(self, jobs: list[Job], replies: list[Any], error: KafkaError, message: Message) -> None:
         bounced = message.topic(), message.value(), message.key() or None
-        # Replies that are alike cannot be told apart. To fail one too many is better than to lose one.
+        # Replies that are alike cannot be told apart. To repeat one is better than to lose one.
         for index, reply in enumerate(replies):
             if reply and (reply[0], reply[1], reply[2] or None) == bounced:
                 replies[index] = None
                 self._on_bounce(jobs[index], error, message)
 
-    def _on_bounce(self, job: Job, error: KafkaError | None, message: Message) -> None:
-        if error:
-            self._bounced.append((job, str(message.topic()), error))
+    def _on_bounce(self, job: Job, error: KafkaError, message: Message) -> None:
+        if not is_refusal(error):
+            return self._delivery.fail(error, message)
+        bounce = self._bounce(error, message)
+        bounce.ids.add(job.request.id)
+        bounce.jobs.append(job)
+
+    def _bounce(self, error: KafkaError, message: Message) -> _Bounce:
+        return self._bounces.setdefault(str(message.topic()), _Bounce(error, set(), []))
 
 
 def _small_results(jobs: list[Job]) -> list[Any]:
@@ -219,7 +293,10 @@ def _small_results(jobs: list[Job]) -> list[Any]:
     return replies
 
 
-def _refuse(job: Job, message: str) -> None:
-    """Fails a job whose reply cannot go where it asked, so that its error event goes to the default place."""
-    job.outcome = Rejected("reply_topic_refused", message).failure
-    job.request.reply_to, job.partition = None, -1
+def _size_of(reply: Reply) -> int:
+    return record_size(reply[1], reply[2], reply[4])
+
+
+def _identity(job: Job, reply: Reply) -> tuple[Any, int]:
+    """The size tells a job's result and the forms of its error event apart."""
+    return source_of(job.record), _size_of(reply)

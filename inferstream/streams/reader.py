@@ -17,10 +17,14 @@ from inferstream.pipeline import Pipeline
 from inferstream.schemas.columns import group
 from inferstream.schemas.job import Job, Sink
 from inferstream.streams.fetcher import MOST_RECORDS, Fetcher
-from inferstream.streams.partition import Partition, track_name
+from inferstream.streams.partition import Partition
+from inferstream.streams.tracks import track_name
+from inferstream.streams.watch import ClusterWatch
 from inferstream.telemetry import metrics, watchdog
 
 log = logging.getLogger(__name__)
+
+_QUICKEST_RECREATION_SECONDS = 0.1
 
 Tracks = list[tuple[str, Format, list[Job]]]
 
@@ -32,25 +36,29 @@ class Bookkeeper(Sink, Protocol):
     def wait_until_idle(self, timeout: float) -> None:
         """Waits until it has written what is finished, so that jobs do not pile up and fall out of the CPU's cache."""
 
-    def restart(self, partition: Partition, offset: int) -> None:
-        """Forgets all about a partition whose log was cut back, and reads it from `offset`."""
+    def restart(self, partition: Partition, offset: int | None) -> None:
+        """Reads a partition anew if its topic was created again; else from `offset`, if its log was cut back."""
 
 
 class Reader:
-    """`open`, `close` and `stop` may be called from any thread."""
+    """`open`, `close`, `renew` and `stop` may be called from any thread."""
 
-    def __init__(self, fetcher: Fetcher, pipeline: Pipeline) -> None:
-        self._fetcher, self._pipeline = fetcher, pipeline
+    def __init__(self, fetcher: Fetcher, pipeline: Pipeline, watch: ClusterWatch) -> None:
+        self._fetcher, self._pipeline, self._watch = fetcher, pipeline, watch
+        self._known_moves, self._started_at = watch.moves, 0.0
         self._orders: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._paused: dict[Partition, Callable[[], bool]] = {}
         """Each with the test of whether it may go on."""
         self._is_stopping = False
 
     def open(self, partitions: list[Partition]) -> None:
-        self._orders.put(partial(self._fetcher.start, [p for p in partitions if p.end is None or p.position < p.end]))
+        self._orders.put(partial(self._start, [p for p in partitions if p.end is None or p.position < p.end]))
 
     def close(self, partitions: list[Partition]) -> None:
         self._orders.put(partial(self._close, partitions))
+
+    def renew(self) -> None:
+        self._orders.put(self._fetcher.renew)
 
     def stop(self) -> None:
         self._is_stopping = True
@@ -63,15 +71,40 @@ class Reader:
                 self._orders.get()()
             if resumed := [partition for partition, may_go_on in self._paused.items() if may_go_on()]:
                 self._paused = {partition: test for partition, test in self._paused.items() if partition not in resumed}
-                self._fetcher.start(resumed)
+                self._start(resumed)
+            if self._known_moves != self._watch.moves:
+                self._known_moves = self._watch.moves
+                self._fetcher.renew()
             self._pipeline.wait_for_demand()
             self._writer.wait_until_idle(0.05)
             messages = self._fetcher.read(0.05)
+            if messages:
+                self._watch.confirm(self._started_at - _QUICKEST_RECREATION_SECONDS)
+            self._check_ids()
             began = time.perf_counter()
             self._sort(messages)
             if messages:
                 metrics.spent("read", time.perf_counter() - began)
         self._fetcher.close()
+
+    def _start(self, partitions: list[Partition]) -> None:
+        self._fetcher.start(partitions)
+        self._started_at = time.monotonic()
+
+    def _check_ids(self) -> None:
+        """Stops the partitions whose topics have been deleted, before a record of a new topic is taken for theirs."""
+        ids = self._watch.ids
+        for partition in [p for p in self._fetcher.partitions.values() if ids.get(p.key[0], p.topic_id) != p.topic_id]:
+            topic = partition.key[0]
+            if ids[topic] is None:
+                log.warning("The topic %s has been deleted; its partitions wait for it to be created again", topic)
+                self._pause(partition, partial(self._exists, topic))
+            else:
+                self._fetcher.stop([partition])
+                self._writer.restart(partition, None)
+
+    def _exists(self, topic: str) -> bool:
+        return self._watch.ids[topic] is not None
 
     def _close(self, partitions: list[Partition]) -> None:
         self._fetcher.stop(partitions)
@@ -124,7 +157,7 @@ class Reader:
     def _read(self, partition: Partition, format: Format, records: list[Any]) -> Tracks:
         jobs = format.read(records)
         by_model = group(jobs, [job.request.model for job in jobs])
-        tracks = [(track_name(format, model), format, own) for model, own in by_model.items()]
+        tracks = [(track_name(format.name, model), format, own) for model, own in by_model.items()]
         if partition.position < (inherited := partition.ledger.inherited).read:
             for name, _, own in tracks:
                 own[:] = [job for job in own if not inherited.is_answered(name, job.record.offset())]
@@ -175,9 +208,5 @@ class Reader:
             metrics.LOST.inc(first - partition.position)
             self._advance(partition, first, [], {})
         elif partition.position > end:
-            log.error(
-                "The log of %s ends at %d, before the group's %d: it was recreated or cut back, and is read anew",
-                *(partition, end, partition.position),
-            )
             del self._paused[partition]
             self._writer.restart(partition, first)

@@ -13,18 +13,20 @@ from inferstream.formats.peers.seldon import SeldonFormat
 from inferstream.formats.sources.event_fields import field_names
 from inferstream.formats.sources.event_format import SourceFormat
 from inferstream.schemas.config import Config
-from inferstream.schemas.topic import Start
+from inferstream.schemas.topic import Start, read_start
 from inferstream.streams.partition import Route
 from inferstream.streams.start import Starts
 
 
 def routes_of(config: Config) -> dict[str, Route]:
     """Nothing is connected to until a route is used. To run a format otherwise, pass a changed `config`."""
-    routes = {topic: Route([NativeFormat(config, model)]) for topic, model in config.request_topics.items()}
+    routes = {topic: route_of([NativeFormat(config, model)]) for topic, model in config.request_topics.items()}
     starts = Starts(config.kafka)
 
     def add(topic: str, start: Start, format: Format) -> None:
-        routes.setdefault(topic, Route([], partial(starts.offset, topic, start))).formats.append(format)
+        route = route_of([*routes[topic].formats, format] if topic in routes else [format])
+        skips_history = read_start(start) != "earliest"
+        routes[topic] = route._replace(start=partial(starts.offset, topic, start), skips_history=skips_history)
 
     for name, source in config.sources.items():
         add(source.topic, source.start, source_format(config, name))
@@ -34,6 +36,18 @@ def routes_of(config: Config) -> dict[str, Route]:
         for model in config.seldon_models:
             add(seldon.inputs(model), seldon.start, SeldonFormat(config, seldon, model))
     return routes
+
+
+def route_of(formats: list[Format]) -> Route:
+    """One that begins at the earliest offset."""
+    return Route(formats, {format.name: default_model(format) for format in formats})
+
+
+def default_model(format: Format) -> str:
+    """The model of a request that names none, or ""."""
+    if isinstance(format, SourceFormat):
+        return format.source.model
+    return format.name if type(format) is NativeFormat else ""
 
 
 def source_format(config: Config, name: str) -> SourceFormat:

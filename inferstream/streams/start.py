@@ -18,9 +18,10 @@ class Starts:
         self._kafka, self._began = kafka, time.time()
 
     def offset(self, topic: str, start: Start, partition: int, is_added: bool) -> int:
-        """Raises `KafkaException` if the broker does not say."""
+        """`is_added` since the group began. Raises `KafkaException` if the broker does not say."""
         moment, key = read_start(start, self._began), (topic, partition)
-        if moment == "earliest" or (moment == "latest" and is_added):
+        is_from_now = moment == "latest" or moment != read_start(start, self._began + 1)
+        if moment == "earliest" or (is_from_now and is_added):
             return int(OFFSET_BEGINNING)
         # The client would not look for a partition that is new to it.
         self._admin.client.list_topics(topic, timeout=_REQUEST_SECONDS)

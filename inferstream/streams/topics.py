@@ -1,4 +1,4 @@
-"""What the broker says of the topics that we write.
+"""What the broker says of the topics that we use.
 
 librdkafka fails a whole batch that is too large for its topic, and holds up `flush` for a topic that does not exist.
 So every record is checked against these facts before it is produced.
@@ -6,8 +6,10 @@ So every record is checked against these facts before it is produced.
 
 import logging
 import time
+import zlib
 from collections.abc import Collection
-from typing import NamedTuple
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 from confluent_kafka import KafkaError, KafkaException, TopicCollection
 from confluent_kafka.admin import AclOperation, ConfigResource, NewTopic, ResourceType
@@ -23,7 +25,13 @@ log = logging.getLogger(__name__)
 
 FRAMING = 100
 """More than the bytes that Kafka puts around a batch of one record."""
+COMPACTED = (
+    "is compacted, which drops a waiting request whose key comes again; "
+    "set its cleanup.policy to delete or, if that is meant, list it in `topics.compacted`"
+)
 _REQUEST_SECONDS = 3
+_RECREATION_SECONDS = 30
+"""How long a configured topic that has been deleted is waited for."""
 _MISSING = "does not exist"
 _REFUSALS = {
     KafkaError.UNKNOWN_TOPIC_OR_PART: _MISSING,
@@ -38,16 +46,31 @@ def record_size(value: bytes | None, key: bytes | None, headers: Headers | None)
     return size + sum(10 + len(name.encode()) + len(content or b"") for name, content in headers or ())
 
 
+def id_of(description: Any) -> int:
+    """A digest of a topic's id, which changes when the topic is created again. Brokers before 2.8 give all the same."""
+    return zlib.crc32(str(description.topic_id).encode())
+
+
 class TopicFacts(NamedTuple):
-    learnt_at: float
     refusal: str | None = None
+    """Why it cannot be written, if it cannot."""
+    id: int | None = None
     partitions: int = 0
     limit: int = 0
     """The largest batch, and so the largest record, in bytes."""
     needs_key: bool = False
+    """Whether it is compacted."""
+    is_hidden: bool = False
+    """Whether its settings may not be read, so that `limit` and `needs_key` are guesses."""
+
+
+class _Entry(NamedTuple):
+    facts: TopicFacts
+    learnt_at: float
+    seconds: float
 
     def is_fresh(self, now: float) -> bool:
-        return now - self.learnt_at < (0.1 if self.refusal else 30)  # A caller may be about to create its topic.
+        return now - self.learnt_at < self.seconds
 
 
 class Topics:
@@ -55,19 +78,19 @@ class Topics:
 
     def __init__(self, admin: Admin) -> None:
         self._admin = admin
-        self._facts: dict[str, TopicFacts] = {}
+        self._entries: dict[str, _Entry] = {}
 
     def __getitem__(self, topic: str) -> TopicFacts:
-        if topic not in self._facts:
+        if topic not in self._entries:
             self.learn([topic])
-        return self._facts[topic]
+        return self._entries[topic].facts
 
     def learn(self, topics: Collection[str]) -> None:
         """Looks up, together, those of `topics` that are unknown or have been known for too long."""
         now = time.monotonic()
-        if len(self._facts) > 10_000:
-            self._facts = {topic: facts for topic, facts in self._facts.items() if facts.is_fresh(now)}
-        while stale := [t for t in topics if t not in self._facts or not self._facts[t].is_fresh(now)]:
+        if len(self._entries) > 10_000:
+            self._entries = {topic: entry for topic, entry in self._entries.items() if entry.is_fresh(now)}
+        while stale := [t for t in set(topics) if t not in self._entries or not self._entries[t].is_fresh(now)]:
             watchdog.beat()
             try:
                 self._look_up(stale)
@@ -76,8 +99,41 @@ class Topics:
                 time.sleep(0.2)
 
     def forget(self, topic: str, older_than: float = 0) -> None:
-        if topic in self._facts and time.monotonic() - self._facts[topic].learnt_at >= older_than:
-            del self._facts[topic]
+        if topic in self._entries and time.monotonic() - self._entries[topic].learnt_at >= older_than:
+            del self._entries[topic]
+
+    def has_changed(self, topic: str) -> bool:
+        """Looks it up again, and says whether it differs from what was known."""
+        known = self[topic]
+        self._note(topic, known, seconds=0)
+        self.learn([topic])
+        return self[topic] != known
+
+    def bar(self, topic: str, refusal: str) -> None:
+        """Takes it for unwritable, for a moment."""
+        if not self[topic].refusal:
+            self._note(topic, self[topic]._replace(refusal=refusal), seconds=2)
+
+    def guess_lower(self, topic: str) -> None:
+        """Follows the refusal of a batch for its size."""
+        if self[topic].is_hidden:
+            self._note(topic, self[topic]._replace(limit=self[topic].limit // 8))
+
+    def wait_for(self, topic: str) -> None:
+        """Gives a topic that has been deleted the time to be created again. Raises `SetupError` if it is not."""
+        if self[topic].refusal != _MISSING:
+            return
+        log.warning("The topic %s has been deleted; replies wait for it to be created again", topic)
+        give_up_at = time.monotonic() + _RECREATION_SECONDS
+        while self[topic].refusal == _MISSING:
+            if time.monotonic() > give_up_at:
+                raise SetupError(f"the topic {topic} has been deleted; create it again")
+            time.sleep(0.1)
+            self.learn([topic])
+
+    def cluster_id(self, topic: str) -> int:
+        """A digest of it. Raises `KafkaException` if no broker answers a question about `topic`."""
+        return zlib.crc32(str(self._admin.client.list_topics(topic, timeout=_REQUEST_SECONDS).cluster_id).encode())
 
     def prepare(
         self, read: Collection[str], written: Collection[str], dead_letters: Collection[str], config: TopicsConfig
@@ -94,11 +150,8 @@ class Topics:
         room = {"max.message.bytes": str(max([KAFKA_MESSAGE_LIMIT, *(self[topic].limit for topic in read)]) + 16_384)}
         options = dict.fromkeys(dead_letters, room)
         self.create([NewTopic(t, config.partitions, config=options.get(t, {})) for t in missing if t not in read])
-        for topic in read:
-            if self[topic].needs_key:
-                log.warning("%s is compacted: a record that is replaced before it is read gets no reply", topic)
         for topic in written:
-            if refusal := self[topic].refusal:
+            if refusal := self[topic].refusal or (self[topic].is_hidden and "hides its size limit"):
                 raise SetupError(f"the topic {topic} {refusal}; grant this worker Write and DescribeConfigs on it")
 
     def create(self, new: list[NewTopic]) -> None:
@@ -124,27 +177,30 @@ class Topics:
         configs = self._admin.client.describe_configs(resources, request_timeout=_REQUEST_SECONDS)
         for topic, resource in zip(topics, resources, strict=True):
             try:
-                description = self._admin.result(described[topic])
+                self._note(topic, self._facts(topic, described[topic], configs[resource]))
             except KafkaException as error:
                 if error.args[0].code() not in _REFUSALS:
                     raise
-                self._facts[topic] = TopicFacts(time.monotonic(), _REFUSALS[error.args[0].code()])
-                continue
-            try:
-                settings = {name: entry.value for name, entry in self._admin.result(configs[resource]).items()}
-            except KafkaException as error:
-                if error.args[0].code() not in _REFUSALS:
-                    raise
-                # Without its limit, a reply that is too large would be tried for ever.
-                is_hidden = error.args[0].code() == KafkaError.TOPIC_AUTHORIZATION_FAILED
-                self._facts[topic] = TopicFacts(time.monotonic(), "hides its size limit" if is_hidden else _MISSING)
-                continue
-            operations = description.authorized_operations
-            is_denied = bool(operations) and not {AclOperation.WRITE, AclOperation.ALL} & set(operations)
-            self._facts[topic] = TopicFacts(
-                learnt_at=time.monotonic(),
-                refusal="may not be written" if is_denied else None,
-                partitions=len(description.partitions),
-                limit=int(settings.get("max.message.bytes", KAFKA_MESSAGE_LIMIT)),
-                needs_key="compact" in settings.get("cleanup.policy", ""),
-            )
+                self._note(topic, TopicFacts(_REFUSALS[error.args[0].code()]))
+
+    def _facts(self, topic: str, described: Future[Any], configs: Future[Any]) -> TopicFacts:
+        description = self._admin.result(described)
+        operations = description.authorized_operations
+        is_denied = bool(operations) and not {AclOperation.WRITE, AclOperation.ALL} & set(operations)
+        facts = TopicFacts("may not be written" if is_denied else None, id_of(description), len(description.partitions))
+        try:
+            settings = {name: entry.value for name, entry in self._admin.result(configs).items()}
+        except KafkaException as error:
+            if error.args[0].code() != KafkaError.TOPIC_AUTHORIZATION_FAILED:
+                raise
+            known = self._entries[topic].facts if topic in self._entries else TopicFacts()
+            return facts._replace(is_hidden=True, limit=known.limit if known.id == facts.id else KAFKA_MESSAGE_LIMIT)
+        return facts._replace(
+            limit=int(settings.get("max.message.bytes", KAFKA_MESSAGE_LIMIT)),
+            needs_key="compact" in settings.get("cleanup.policy", ""),
+        )
+
+    def _note(self, topic: str, facts: TopicFacts, seconds: float | None = None) -> None:
+        if seconds is None:
+            seconds = 0.1 if facts.refusal else 30  # A caller may be about to create its topic.
+        self._entries[topic] = _Entry(facts, time.monotonic(), seconds)

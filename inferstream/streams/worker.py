@@ -18,18 +18,21 @@ from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.streams.admin import Admin
 from inferstream.streams.delivery import Delivery, ExactlyOnce
 from inferstream.streams.fetcher import Fetcher
+from inferstream.streams.origins import Origins
 from inferstream.streams.outbox import Outbox
 from inferstream.streams.output import Output
 from inferstream.streams.partition import Route
 from inferstream.streams.reader import Reader
 from inferstream.streams.routes import routes_of
-from inferstream.streams.topics import Topics
+from inferstream.streams.topics import COMPACTED, Topics
+from inferstream.streams.watch import ClusterWatch
 from inferstream.streams.writer import Writer
 from inferstream.telemetry import watchdog
 
 log = logging.getLogger(__name__)
 
-_LAST_COMMIT_SECONDS = 15
+_LAST_COMMIT_SECONDS, _LEAVE_SECONDS = 15, 6
+_NO_LAST_COMMIT = "stopped without a last commit, since Kafka is out of reach; replies may repeat"
 _BOUNDED_COMMIT_SECONDS = 0.2
 """Commits are how a bounded run sees its progress and its end, so they come sooner."""
 
@@ -58,6 +61,7 @@ class Worker:
         self._make_fetcher, self._output = make_fetcher, output
         self._is_bounded = any(route.end is not None for route in self.routes.values())
         self._reader: Reader | None = None
+        self._watch: ClusterWatch | None = None
         self._is_stopping = False
         self._starting = threading.Lock()
 
@@ -75,7 +79,12 @@ class Worker:
             self.writer.stop()
             with suppress(TimeoutError):
                 self.ended.exception(_LAST_COMMIT_SECONDS)
-            self._crash(SetupError("stopped without a last commit, since Kafka is out of reach; replies may repeat"))
+            if not self.writer.has_finished.is_set():
+                self._crash(SetupError(_NO_LAST_COMMIT))
+            with suppress(TimeoutError):
+                self.ended.exception(_LEAVE_SECONDS)
+        if self._watch:
+            self._watch.stop()
         self.pipeline.close()
         with suppress(InvalidStateError):
             self.ended.set_result(None)
@@ -94,15 +103,23 @@ class Worker:
         topics = Topics(Admin(kafka))
         written = {topic for format in formats for topic in format.topics}
         topics.prepare(self.routes.keys(), written, {format.dead_letters for format in formats}, self.config.topics)
-        routes = {topic: route._replace(partitions=topics[topic].partitions) for topic, route in self.routes.items()}
-        output = self._output or self._open_outbox(topics, written)
+        if not self._is_bounded:
+            self._refuse_compacted(topics)
+        origins = Origins(kafka, self.routes, topics)
+        with self._starting:
+            if self._is_stopping:
+                return
+            self._watch = watch = ClusterWatch(kafka, self.routes)
+        self._spawn("cluster", watch.run)
+        output = self._output or self._open_outbox(topics, written, watch)
         if self._is_bounded:
             output.commit_seconds = min(output.commit_seconds, _BOUNDED_COMMIT_SECONDS)
         with self._starting:
             if self._is_stopping:
                 return
-            self._reader = reader = Reader(self._make_fetcher(kafka, self.pipeline.budget.prefetch), self.pipeline)
-            self.writer = Writer(kafka, routes, self.pipeline, reader, output)
+            fetcher = self._make_fetcher(kafka, self.pipeline.budget.prefetch)
+            self._reader = reader = Reader(fetcher, self.pipeline, watch)
+            self.writer = Writer(kafka, self.routes, self.pipeline, reader, output, origins=origins, watch=watch)
         reading = self._spawn("reader", partial(reader.run, self.writer))
         log.info("Reading %s as the group %s", ", ".join(self.routes), kafka.group)
         self.writer.run()
@@ -110,9 +127,16 @@ class Worker:
         with suppress(InvalidStateError):
             self.ended.set_result(None)
 
-    def _open_outbox(self, topics: Topics, written: set[str]) -> Outbox:
+    def _refuse_compacted(self, topics: Topics) -> None:
+        for topic in sorted(self.config.uncompacted_topics & self.routes.keys()):
+            if topics[topic].needs_key:
+                raise SetupError(f"the topic {topic} {COMPACTED}")
+            if topics[topic].is_hidden:
+                log.info("Without DescribeConfigs on %s, this worker cannot check that it is not compacted", topic)
+
+    def _open_outbox(self, topics: Topics, written: set[str], watch: ClusterWatch) -> Outbox:
         kind = ExactlyOnce if self.config.kafka.delivery == "exactly_once" else Delivery
-        return Outbox(kind(self.config.kafka, self.pipeline.budget.unsent), topics, written)
+        return Outbox(kind(self.config.kafka, self.pipeline.budget.unsent, moves=lambda: watch.moves), topics, written)
 
     def _neighbours(self) -> dict[str, set[str]]:
         neighbours: dict[str, set[str]] = defaultdict(set)

@@ -14,18 +14,21 @@ from functools import partial as bind
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from confluent_kafka import TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, KafkaException, TopicPartition
 
+from inferstream.errors import SetupError
 from inferstream.pipeline import Pipeline
 from inferstream.schemas.job import Job
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.streams import ledger
 from inferstream.streams.checkpoint import Checkpoint
-from inferstream.streams.delivery import FENCED, Rewind
 from inferstream.streams.group import Group
+from inferstream.streams.origins import Origins
 from inferstream.streams.output import Output
 from inferstream.streams.partition import Partition, PartitionKey, Route
 from inferstream.streams.reader import Reader, Tracks
+from inferstream.streams.rewind import Rewind
+from inferstream.streams.watch import ClusterWatch
 from inferstream.telemetry import metrics, watchdog
 
 log = logging.getLogger(__name__)
@@ -33,23 +36,41 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.05
 _SMALL_OUTCOME = 1024
 """An output with no more bytes than this is not worth a trip to the store, whatever its topic's limit."""
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
+_MOST_LASTING_REWINDS = 10
+"""With no commit between them, so many end the worker."""
 
 
 class Writer:
     """Its public methods, but for `run`, may be called from any thread; they only leave an event for it."""
 
     def __init__(
-        self, kafka: KafkaConfig, routes: Mapping[str, Route], pipeline: Pipeline, reader: Reader, output: Output
+        self,
+        kafka: KafkaConfig,
+        routes: Mapping[str, Route],
+        pipeline: Pipeline,
+        reader: Reader,
+        output: Output,
+        *,
+        origins: Origins,
+        watch: ClusterWatch,
     ) -> None:
+        self._origins, self._watch, self._known_moves = origins, watch, watch.moves
         self._routes, self._pipeline, self._reader, self._output = routes, pipeline, reader, output
         self.group = Group(kafka, on_assigned=self._open, on_revoked=self._revoke)
         self.partitions: dict[PartitionKey, Partition] = {}
-        self.committed: dict[PartitionKey, Checkpoint] = {}
+        self.has_finished = threading.Event()
+        """Set after the last commit."""
+        self._committed: dict[PartitionKey, Checkpoint] = {}
+        self._blocking: set[str] = set()
+        self._deleted_ids: set[int | None] = {None}
+        self._rewinds = self._lasting_rewinds = 0
+        """Since a reply was last committed."""
         self._is_idle = threading.Event()
         self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._admitted: deque[tuple[Partition, int, Tracks]] = deque()
         """No reason to wake the writer, which enters them in the ledgers before its next event."""
-        self._is_stopping = self._has_news = False
+        self._is_stopping = self._has_news = self._has_answered = False
 
     def admit(self, partition: Partition, position: int, tracks: Tracks, failed: list[Job]) -> None:
         self._admitted.append((partition, position, tracks))
@@ -62,7 +83,7 @@ class Writer:
     def partial(self, job: Job, sequence: int, output: Any) -> None:
         self._events.put(bind(self._answer_in_part, job, sequence, output))
 
-    def restart(self, partition: Partition, offset: int) -> None:
+    def restart(self, partition: Partition, offset: int | None) -> None:
         self._events.put(bind(self._restart, partition, offset))
 
     def wait_until_idle(self, timeout: float) -> None:
@@ -87,13 +108,20 @@ class Writer:
                     self._output.hurry()
                 if (now := time.monotonic()) >= poll_at:
                     poll_at = now + _POLL_SECONDS
-                    self.group.poll()
+                    self._poll_group()
                 if now >= commit_at and (self._has_news or self.group.unsure):
                     self._commit(wait=False)
                     commit_at = time.monotonic() + self._output.commit_seconds
         self._revoke(list(self.partitions), False)
+        self.has_finished.set()
         self.group.leave()
         self._output.close()
+
+    def _poll_group(self) -> None:
+        if self._known_moves != self._watch.moves:
+            self._known_moves = self._watch.moves
+            self.group.start_over()
+        self.group.poll()
 
     def _next_event(self) -> Callable[[], None] | None:
         if self._events.empty():
@@ -125,7 +153,7 @@ class Writer:
         released, dropped = ledger.finish(jobs)
         try:
             if released:
-                began = time.perf_counter()
+                began, self._has_answered = time.perf_counter(), True
                 self._output.answer(released)
                 metrics.answered(released)
                 metrics.spent("write", time.perf_counter() - began)
@@ -141,30 +169,71 @@ class Writer:
         self._is_idle.set()  # From here it mostly waits for the broker.
         self._output.flush()
         checkpoints = {key: partition.ledger.checkpoint() for key, partition in self.partitions.items()}
+        # The offsets of a deleted topic would be refused, and a transaction with them.
+        checkpoints = {key: each for key, each in checkpoints.items() if self._watch.ids.get(key[0], 0) is not None}
         # A commit that was not waited for may yet fail, so the last one before a handover repeats them all.
         unsure = checkpoints.keys() if wait else self.group.unsure
         offsets = [
             TopicPartition(*key, checkpoint.offset, checkpoint.metadata())
             for key, checkpoint in checkpoints.items()
-            if checkpoint.read >= 0 and (checkpoint != self.committed.get(key) or key in unsure)
+            if checkpoint.read >= 0 and (checkpoint != self._committed.get(key) or key in unsure)
         ]
         self.group.unsure = set()
         self._output.commit(offsets, self.group, wait=wait)
-        self.committed = checkpoints
+        self._committed = checkpoints
+        self._report_blocking()
+        if self._has_answered:
+            self._has_answered, self._rewinds, self._lasting_rewinds = False, 0, 0
         metrics.spent("commit", time.perf_counter() - began)
 
+    def _report_blocking(self) -> None:
+        """Nobody waits for a bounded run, so there a model is waited for whichever others it holds up."""
+        blocking = {model for p in self.partitions.values() if p.end is None for model in p.ledger.blocking}
+        if blocking != self._blocking:
+            self._blocking = blocking
+            self._pipeline.set_blocking(blocking)
+
     def _open(self, key: PartitionKey, checkpoint: Checkpoint | None) -> None:
-        route, number = self._routes[key[0]], key[1]
-        checkpoint = checkpoint or Checkpoint(route.start(number, number >= route.partitions))
-        self.partitions[key] = Partition(key, route, checkpoint)
+        self.partitions[key] = self._origins.open(key, checkpoint)
         self._reader.open([self.partitions[key]])
         self._has_news = True
 
-    def _restart(self, partition: Partition, offset: int) -> None:
-        if not partition.ledger.is_closed:
+    def _restart(self, partition: Partition, offset: int | None) -> None:
+        if self.partitions.get(partition.key) is not partition:
+            return
+        topic_id = self._origins.id_of(partition.key[0])
+        # A broker that lags may still give the id of a topic that we have seen replaced.
+        if topic_id != partition.topic_id and topic_id not in self._deleted_ids:
+            self._replace(partition)
+        elif offset is None or topic_id != partition.topic_id:
+            self._reader.open([partition])
+        else:
+            log.error(
+                "The log of %s ends before the group's offset %d: it was recreated or cut back, and is read anew",
+                *(partition, partition.position),
+            )
             self._commit(wait=False)
             self._close([partition.key])
-            self._open(partition.key, Checkpoint(offset))
+            self._open_at(partition.key, offset)
+
+    def _replace(self, old: Partition) -> None:
+        """Reads a topic that was created again from its start, and still answers what was read of the old one."""
+        if old.end is not None:
+            raise SetupError(f"the topic {old.key[0]} was deleted and created again during the run")
+        log.warning("The topic %s was deleted and created again; partition %d is read anew", *old.key)
+        if old.topic_id not in self._deleted_ids:
+            self._deleted_ids.add(old.topic_id)
+            self._reader.renew()
+        if new := self._open_at(old.key, OFFSET_BEGINNING):
+            new.old_ledgers = [each for each in (*old.old_ledgers, old.ledger) if each.oldest()]
+
+    def _open_at(self, key: PartitionKey, offset: int) -> Partition | None:
+        try:
+            self._open(key, Checkpoint(offset))
+        except KafkaException:  # The topic is gone for now.
+            self._close([key])
+            self.group.reopen([key])
+        return self.partitions.get(key)
 
     def _revoke(self, keys: list[PartitionKey], is_lost: bool) -> None:
         """Nothing is waited for: a request whose reply is not written yet is left to the next owner."""
@@ -178,16 +247,24 @@ class Writer:
         partitions = [self.partitions.pop(key) for key in keys if key in self.partitions]
         self._reader.close(partitions)
         for partition in partitions:
-            self._pipeline.release(partition.ledger.close())
-            self.committed.pop(partition.key, None)
+            for each in partition.ledger, *partition.old_ledgers:
+                self._pipeline.release(each.close())
+            self._committed.pop(partition.key, None)
+        self._report_blocking()
 
     @contextmanager
     def _rewinding(self) -> Iterator[None]:
         try:
             yield
-        except (Rewind, *FENCED) as reason:
-            log.warning("Going back to the last commit: %s", str(reason) or "the producer was fenced")
+        except Rewind as rewind:
+            metrics.REWINDS.inc()
+            self._lasting_rewinds += rewind.may_last
+            if self._lasting_rewinds >= _MOST_LASTING_REWINDS:
+                raise SetupError(f"Kafka keeps refusing this worker's replies or commits: {rewind}") from rewind
+            pause = min(_FIRST_PAUSE * (2 ** min(self._rewinds, 10) - 1), _LONGEST_PAUSE)
+            self._has_answered, self._rewinds = False, self._rewinds + 1
+            log.warning("Going back to the last commit%s: %s", f" in {pause:.2g} s" if pause else "", rewind)
             keys = list(self.partitions)
             self._close(keys)
             self._output.reset()
-            self.group.reopen(keys)
+            self.group.reopen(keys, pause)

@@ -25,6 +25,8 @@ ERRORS = Counter("inferstream_errors", "Error events.", ["model", "code"])
 RETRIES = Counter("inferstream_retries", "Requests put back to wait after a failed call.", ["model"])
 CACHE = Counter("inferstream_cache", "Requests looked up in the result cache.", ["model", "result"])  # hit or miss
 LOST = Counter("inferstream_lost_records", "Offsets that retention deleted before they were read.")
+REWINDS = Counter("inferstream_rewinds", "Times that the worker went back to its last commit.")
+FAILED_COMMITS = Counter("inferstream_failed_commits", "Commits of offsets that Kafka did not take.")
 CPU_SECONDS = Counter("inferstream_cpu_seconds", "Processor time of the worker's processes.")
 RESTARTS = Counter("inferstream_restarts", "Processes that were started again after a crash.")
 BATCH_SIZE = Histogram("inferstream_batch_size", "Requests in one call.", ["model"], buckets=[2**n for n in range(13)])

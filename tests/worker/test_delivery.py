@@ -1,6 +1,8 @@
 """Stops, crashes and rebalances, in both delivery modes."""
 
 import signal
+import subprocess
+import sys
 import time
 
 import confluent_kafka
@@ -10,7 +12,7 @@ from confluent_kafka import Consumer, Producer
 from kafka import KafkaProducer, OffsetAndMetadata, TopicPartition
 
 from inferstream.schemas.kafka_config import KafkaConfig
-from inferstream.streams.delivery import FENCED, ExactlyOnce, Rewind
+from inferstream.streams.delivery import ExactlyOnce, Rewind
 from tests.harness import wait_for
 from tests.worker.steerable import results
 
@@ -166,11 +168,15 @@ def test_a_worker_that_its_group_fences_joins_again(deploy, models):
     (member,) = service.admin.describe_groups([service.name])[service.name]["members"]
     identity = {"group.id": service.name, "group.instance.id": member["group_instance_id"]}
     options = {"partition.assignment.strategy": "cooperative-sticky", "enable.auto.commit": False, "log_level": 0}
-    double = Consumer({"bootstrap.servers": service.bootstrap_servers} | identity | options)
-    double.subscribe([service.requests])
-    wait_for(lambda: "joining it again" in worker.output())
-    assert results([service.ask(model.request(1))]) == [1]
-    double.close()
+    # In a process of its own, since closing a consumer that has been fenced can hang.
+    settings = {"bootstrap.servers": service.bootstrap_servers} | identity | options
+    program = f"import confluent_kafka as k; c = k.Consumer({settings}); c.subscribe([{service.requests!r}]); input()"
+    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE) as double:
+        try:
+            wait_for(lambda: "joining it again" in worker.output())
+            assert results([service.ask(model.request(1))]) == [1]
+        finally:
+            double.kill()
     worker.stop()
     assert (worker.returncode, members(service)) == (0, 0)
 
@@ -197,7 +203,7 @@ def test_a_producer_that_learns_of_its_fencing_and_of_failed_replies_at_once_can
     Producer({"bootstrap.servers": service.bootstrap_servers, "transactional.id": name}).init_transactions()
     delivery.begin().produce(topic, b"lost")
     time.sleep(1.5)
-    with pytest.raises((Rewind, *FENCED)):
+    with pytest.raises(Rewind):
         getattr(delivery, call)()
     delivery.reset()
     delivery.begin().produce(topic, b'{"id": 1}')
