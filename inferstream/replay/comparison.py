@@ -127,7 +127,7 @@ class Comparison(Output):
         self._start()
 
     def commit(self, offsets: list[TopicPartition], group: Offsets, *, wait: bool) -> None:
-        pass
+        group.confirm(offsets)  # A comparison cannot be resumed, so only its own process need know.
 
     def answer(self, jobs: list[Job]) -> None:
         paired = []
