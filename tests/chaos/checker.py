@@ -154,7 +154,8 @@ def read_on(bootstrap_servers, partitions, positions):
     Both give a partition as its topic and number. The consumer is new each time, so it need not outlast a fault.
     """
     options = {"isolation_level": "read_committed", "fetch_max_wait_ms": 50, "max_poll_records": 10_000}
-    with closing(KafkaConsumer(bootstrap_servers=bootstrap_servers, auto_offset_reset="none", **options)) as consumer:
+    options |= {"auto_offset_reset": "none", "enable_auto_commit": False}
+    with closing(KafkaConsumer(bootstrap_servers=bootstrap_servers, **options)) as consumer:
         ends = consumer.end_offsets([TopicPartition(*partition) for partition in partitions])
         behind = [partition for partition, end in ends.items() if positions.get(partition, 0) < end]
         if behind:
