@@ -121,6 +121,14 @@ def minilm(folder, photographs):
     return list(zip(TEXTS, vectors.tolist(), strict=True))
 
 
+def prompted(folder, photographs):
+    from sentence_transformers import SentenceTransformer
+
+    options = {"prompts": {"query": "query: "}, "default_prompt_name": "query", "truncate_dim": 128}
+    SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", **options).save(str(folder / "prompted"))
+    return list(zip(TEXTS, SentenceTransformer(str(folder / "prompted")).encode(TEXTS).tolist(), strict=True))
+
+
 def sentiment(folder, photographs):
     from transformers import pipeline
 
@@ -192,5 +200,5 @@ if __name__ == "__main__":
     torch.set_grad_enabled(False)
     folder = Path(sys.argv[1])
     photographs = write_photographs(folder / "photographs", sys.argv[2:])
-    for reference in (resnet, detr, dinov2, minilm, sentiment, reranker, ocr, distilgpt2):
+    for reference in (resnet, detr, dinov2, minilm, prompted, sentiment, reranker, ocr, distilgpt2):
         (folder / f"{reference.__name__}.json").write_text(json.dumps(reference(folder, photographs)))

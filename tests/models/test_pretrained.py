@@ -97,6 +97,7 @@ def service(folder, triton, deploy_for_module):
     add("dinov2", folder / "dinov2.onnx", pixels, {"last_hidden_state": [257, 384]}, **dinov2)
     minilm = hub("embedding", "sentence-transformers/all-MiniLM-L6-v2", "tokenizer")
     add("minilm", minilm_onnx(), tokens("token_type_ids"), {"last_hidden_state": [-1, 384]}, **minilm)
+    models["prompted"] = minilm | {"triton_model": "minilm", "tokenizer": str(folder / "prompted")}
     sst2 = hub("classification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "labels")
     add("sentiment", folder / "sentiment.onnx", tokens(), {"logits": [2]}, tokenizer=str(folder / "sst2"), **sst2)
     reranker = hub("classification", "cross-encoder/ms-marco-MiniLM-L6-v2", "tokenizer") | {"activation": "none"}
@@ -185,9 +186,10 @@ def test_dinov2_agrees_with_transformers(service, folder):
     assert cosines.min() > 0.99
 
 
-def test_minilm_agrees_with_sentence_transformers(service, folder):
-    texts, theirs = zip(*expected(folder, "minilm"), strict=True)
-    answers = ask(service, "minilm", [{"text": text} for text in texts])
+@pytest.mark.parametrize("model", ["minilm", "prompted"])
+def test_minilm_agrees_with_sentence_transformers(service, folder, model):
+    texts, theirs = zip(*expected(folder, model), strict=True)
+    answers = ask(service, model, [{"text": text} for text in texts])
     print(f"\nvalues off by at most {abs(vectors(answers) - theirs).max():.1e}")
     np.testing.assert_allclose(vectors(answers), theirs, atol=1e-5)
     assert ["truncated" in answer for answer in answers] == [len(text) > 1000 for text in texts]
