@@ -211,7 +211,7 @@ def test_line_recognition_agrees_with_rapidocr(service, folder):
     texts, scores = zip(*references.values(), strict=True)
     print(f"\n{texts}; score off by at most {abs(np.subtract([line['score'] for line in lines], scores)).max():.4f}")
     assert tuple(line["text"] for line in lines) == texts
-    assert [line["score"] for line in lines] == pytest.approx(scores, abs=0.03)
+    assert [line["score"] for line in lines] == pytest.approx(scores, abs=0.05)  # It resizes with OpenCV.
 
 
 def test_a_streamed_generation_is_what_transformers_generates(service, folder):
