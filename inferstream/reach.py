@@ -59,6 +59,11 @@ def refusal_in(error: str, kafka: KafkaConfig) -> str | None:
     return f"Kafka refused the login ({refused[1]}); {remedy}"
 
 
+def is_about_login(error: str) -> bool:
+    """Whether one of librdkafka's errors is a broker's refusal of a SASL login."""
+    return _REFUSED_LOGIN.search(error) is not None
+
+
 def kafka_obstacle(kafka: KafkaConfig, address: str) -> Obstacle | None:
     tls = kafka.tls_in_use
     return _obstacle("kafka", address, 9092, tls.context() if tls else None)

@@ -44,6 +44,7 @@ tests:
       - { series: 'inferstream_requests_total{job="inferstream",outcome="error"}', values: 0+20x30 }
       - { series: 'inferstream_errors_total{job="inferstream",model="m",code="inference_failed"}', values: 0+20x30 }
       - { series: 'inferstream_retries_total{job="inferstream",model="m"}', values: 0+8x30 }
+      - { series: 'inferstream_rewinds_total{job="inferstream",instance="a"}', values: 0+1x30 }
       - { series: 'inferstream_restarts_total{job="inferstream",instance="a"}', values: 0+1x30 }
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
@@ -58,4 +59,5 @@ tests:
           - { labels: '{alertname="InferstreamUnreadableRequests"}', value: 1 }
           - { labels: '{alertname="InferstreamModelFailing"}', value: 1 }
           - { labels: '{alertname="InferstreamRetrying"}', value: 1 }
+          - { labels: '{alertname="InferstreamNotCommitting"}', value: 1 }
           - { labels: '{alertname="InferstreamCrashing"}', value: 1 }

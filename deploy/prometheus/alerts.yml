@@ -80,6 +80,14 @@ groups:
         annotations:
           summary: Calls to {{ $labels.model }} keep being tried again.
 
+      - alert: InferstreamNotCommitting
+        expr: |
+          rate(inferstream_rewinds_total[5m]) > 0 or rate(inferstream_failed_commits_total[5m]) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: Kafka keeps refusing the replies or commits of {{ $labels.instance }}.
+
       - alert: InferstreamCrashing
         expr: increase(inferstream_restarts_total[15m]) > 2
         labels: { severity: warning }

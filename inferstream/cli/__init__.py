@@ -1,7 +1,10 @@
 """The `inferstream` command. Each public module here defines `command`, and only parses and prints."""
 
+import atexit
+import ctypes
 import importlib
 import pkgutil
+import sys
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
@@ -60,3 +63,17 @@ class Commands(click.Group):
 @click.version_option(package_name="inferstream")
 def main() -> None:
     """Run models on Triton behind Kafka."""
+    atexit.register(_skip_exit_handlers)
+
+
+def _skip_exit_handlers() -> None:
+    """Has a process that used Kafka end, with its status, as soon as Python has shut down.
+
+    After that, the OpenSSL inside librdkafka would free itself, and crash any client that is still in a handshake.
+    A client that a failure left behind, or that another thread holds, cannot be closed first. Only our own command
+    may do this: the handlers of a user's process are not ours to skip.
+    """
+    libc = ctypes.CDLL(None)
+    if "confluent_kafka" in sys.modules and hasattr(libc, "on_exit"):  # glibc's; the last one added runs first
+        libc.fflush(None)
+        libc.on_exit(libc._exit, None)

@@ -1,8 +1,8 @@
 """An admin client that outlasts outages."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 from confluent_kafka import OFFSET_INVALID, IsolationLevel, KafkaError, KafkaException, TopicPartition
@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 EARLIEST, LATEST = -2, -1
 """In place of a time, as in Kafka's protocol."""
+_LOST = ("_TIMED_OUT", "FENCED_LEADER_EPOCH", "UNKNOWN_LEADER_EPOCH", "NOT_LEADER_FOR_PARTITION")
+"""After these a client may wait for ever on a connection that it has given up, or keep asking an old leader."""
 
 
 class Admin:
@@ -42,13 +44,11 @@ class Admin:
         wanted = {TopicPartition(*key): spec or OffsetSpec.for_timestamp(at) for key in keys}
         if not wanted:
             return {}
-        found = {}
-        answers = self.client.list_offsets(
-            wanted, isolation_level=IsolationLevel.READ_COMMITTED, request_timeout=seconds
-        )
+        found, client = {}, self.client
+        answers = client.list_offsets(wanted, isolation_level=IsolationLevel.READ_COMMITTED, request_timeout=seconds)
         for asked, future in answers.items():
-            with suppress(KafkaException) if partly else nullcontext():
-                answer = result_of(self.client, future) if partly else self.result(future)
+            with suppress(KafkaException) if partly else nullcontext(), self._renewing(client):
+                answer = result_of(client, future)
                 if answer.offset == OFFSET_INVALID:  # How librdkafka says that time ran out, once it knows the leader.
                     raise KafkaException(KafkaError(KafkaError._TIMED_OUT))
                 found[asked.topic, asked.partition] = answer
@@ -56,11 +56,15 @@ class Admin:
 
     def result(self, future: Future[T]) -> T:
         """Waits for the answer to a call of `client`."""
-        try:
+        with self._renewing(self.client):
             return result_of(self.client, future)
+
+    @contextmanager
+    def _renewing(self, client: AdminClient) -> Iterator[None]:
+        try:
+            yield
         except KafkaException as error:
-            if error.args[0].code() == KafkaError._TIMED_OUT:
-                # Once all brokers have been down, librdkafka may wait for ever on a connection that it has given up.
+            if error.args[0].name() in _LOST and client is self.client:
                 self.client = self._connect()
             raise
 

@@ -2,20 +2,21 @@
 
 A broker that says no to our credentials, or whose certificate we cannot trust, makes the client's next `poll` or
 `flush` raise `SetupError`. A connection that merely breaks, in whatever state, is an outage, and is tried again.
+So, for a while, is a login that has been accepted before: brokers refuse those for passing reasons too.
 """
 
-import atexit
-import ctypes
 import logging
+import time
+from collections.abc import Hashable
 from concurrent.futures import Future, wait
-from functools import cache, partial
+from functools import cache
 from typing import Any, TypeVar
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
 from confluent_kafka.admin import AdminClient
 
 from inferstream.errors import SetupError
-from inferstream.reach import refusal_in
+from inferstream.reach import is_about_login, refusal_in
 from inferstream.schemas.kafka_config import KafkaConfig
 
 T = TypeVar("T")
@@ -31,10 +32,13 @@ _RECOVERY = {
     # Bootstrapping anew, after all brokers were down, can leave a client waiting on a connection that it gave up.
     "metadata.recovery.strategy": "none",
 }
+_REFUSAL_SECONDS, _REFUSAL_GAP_SECONDS = 55, 35
+"""A good login is given up once it is refused for so long, with no such gap. librdkafka reports that every 30 s."""
+_accepted: set[Hashable] = set()
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """Each client logs each failed connection as an error. `_on_error` says what matters of that."""
+    """Each client logs each failed connection as an error. `_Errors` says what matters of that."""
     if isinstance(record.args, tuple) and record.args[:1] == ("FAIL",):
         record.levelno, record.levelname = logging.DEBUG, "DEBUG"
     return log.isEnabledFor(record.levelno)
@@ -45,10 +49,8 @@ log.addFilter(_is_news)
 
 def client_options(kafka: KafkaConfig, own: dict[str, Any]) -> dict[str, Any]:
     """The user's raw options have the last word. Raises `SetupError` if librdkafka would not take them."""
-    options = {**_RECOVERY, "logger": log, "log_level": 3, "error_cb": partial(_on_error, kafka)}
+    options = {**_RECOVERY, "logger": log, "log_level": 3, "error_cb": _Errors(kafka)}
     options |= kafka.confluent_options() | own | kafka.options
-    if kafka.security_protocol != "PLAINTEXT":
-        _skip_exit_handlers()
     if kafka.options:
         # With these, the trial would connect.
         left_out = ("bootstrap.", "security.", "sasl.", "ssl.ca.", "ssl.certificate.", "ssl.key.")
@@ -64,6 +66,11 @@ def consumer_options(kafka: KafkaConfig, own: dict[str, Any]) -> dict[str, Any]:
         "isolation.level": "read_committed",
     }
     return client_options(kafka, options | own)
+
+
+def note_accepted(kafka: KafkaConfig) -> None:
+    """Records that a broker has answered a client with these settings."""
+    _accepted.add(_login_of(kafka))
 
 
 def result_of(admin: AdminClient, future: Future[T]) -> T:
@@ -83,22 +90,33 @@ def _try_out(*settings: tuple[str, Any]) -> None:
         raise SetupError(f"kafka.options: {error.args[0].str()}") from None
 
 
-@cache
-def _skip_exit_handlers() -> None:
-    """Has the process end, with its status, as soon as Python has shut down.
+class _Errors:
+    """One client's error callback."""
 
-    After that, the OpenSSL inside librdkafka would free itself, and crash any client that is still in a handshake.
-    A client that a failure left behind, or that another thread holds, cannot be closed first.
-    """
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "on_exit"):  # glibc's; the handler that is added last runs first
-        atexit.register(libc.on_exit, libc._exit, None)
-        atexit.register(libc.fflush, None)
+    def __init__(self, kafka: KafkaConfig) -> None:
+        self._kafka = kafka
+        self._refused: dict[str, tuple[float, float]] = {}
+        """For each broker, when its present run of refusals began and when the last one came."""
+
+    def __call__(self, error: KafkaError) -> None:
+        text = error.str()
+        # A listener without SASL says this, but so does any broker if a login is renewed twice within a second.
+        if "current SASL state" not in text and (refusal := refusal_in(text, self._kafka)):
+            if not (is_about_login(text) and self._may_pass(text)):
+                raise SetupError(refusal)
+            log.warning("%s. It was accepted before, so it is tried again", refusal)
+        if error.code() == KafkaError._ALL_BROKERS_DOWN:
+            log.warning("Kafka is out of reach; requests wait. If it is up, `inferstream doctor` looks for the cause")
+
+    def _may_pass(self, text: str) -> bool:
+        if "re-authentication" in text:  # The broker closes the connection, and the next has a login of its own.
+            return True
+        now, broker = time.monotonic(), text.partition(": ")[0]
+        first, last = self._refused.get(broker, (now, now))
+        first = first if now - last < _REFUSAL_GAP_SECONDS else now
+        self._refused[broker] = first, now
+        return _login_of(self._kafka) in _accepted and now - first < _REFUSAL_SECONDS
 
 
-def _on_error(kafka: KafkaConfig, error: KafkaError) -> None:
-    # A listener without SASL says this, but so does any broker if a login is renewed twice within a second.
-    if "current SASL state" not in error.str() and (refusal := refusal_in(error.str(), kafka)):
-        raise SetupError(refusal)
-    if error.code() == KafkaError._ALL_BROKERS_DOWN:
-        log.warning("Kafka is out of reach; requests wait. If it is up, `inferstream doctor` looks for the cause")
+def _login_of(kafka: KafkaConfig) -> Hashable:
+    return tuple(kafka.servers), kafka.sasl

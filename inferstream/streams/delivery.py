@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _TRANSACTION_TIMEOUT_MS = 10_000
 """How long a killed worker's open transaction holds up readers."""
+_DELAY_SECONDS = 1
 _TOPIC_ERRORS = (KafkaError._UNKNOWN_TOPIC, KafkaError._UNKNOWN_PARTITION, KafkaError.TOPIC_AUTHORIZATION_FAILED)
 
 FENCED = (KafkaException,)
@@ -50,6 +51,8 @@ class Delivery:
         self.largest_record = unsent_bytes // KiB * KiB
         self.batch_bytes = 512 * KiB
         self._failure: KafkaError | None = None
+        self.on_delay: Callable[[], None] = lambda: None
+        """Called now and then while the broker is slow to take records. It may call `renew`."""
         self._connect()
 
     def begin(self) -> Producer:
@@ -60,13 +63,13 @@ class Delivery:
         """Waits while the producer is full."""
         topic, value, key, partition, _ = reply
         headers: Any = reply[4]
-        is_refreshed = False
+        is_refreshed, delays = False, self._delays()
         with self._explaining():
             while True:
                 try:
                     return self.begin().produce(topic, value, key, partition, on_failure, headers=headers)
                 except BufferError:
-                    self._keep_waiting()
+                    next(delays)
                     self._producer.poll(0.005)
                 except KafkaException as exception:
                     if exception.args[0].code() not in _TOPIC_ERRORS:
@@ -96,7 +99,15 @@ class Delivery:
         """Keeps batches under `size` from now on: a batch too large for its topic fails whole."""
         self.flush()
         self.batch_bytes = size
-        self.reset()
+        self.renew("a reply topic needs smaller batches")
+
+    def renew(self, reason: str) -> None:
+        """Goes on with a new producer. The records that are not yet acknowledged are reported as failed."""
+        with self._explaining():
+            self._producer.purge()
+            if self._producer.flush(2) or self._failure:
+                raise Rewind(reason)
+        self._connect()
 
     def hurry(self) -> None:
         """Sends a few waiting replies now, without the linger that fills batches under load."""
@@ -109,9 +120,10 @@ class Delivery:
     def flush(self) -> None:
         """Waits until the broker has acknowledged or refused every record."""
         with self._explaining():
+            delays = self._delays()
             # After a failure a transaction's other records only wait for their time-out.
             while self._producer.flush(0.1) and not self._failure:
-                self._keep_waiting()
+                next(delays)
             if self._failure:
                 self._producer.poll(0)  # raises the cause, if the producer has failed for good
                 raise rewind_for(self._failure)
@@ -129,12 +141,22 @@ class Delivery:
     def close(self) -> None:
         with suppress(KafkaException, SystemError):
             self._producer.purge()
-            self._producer.flush(0)
+            self._producer.flush(1)  # for the reports, which may show what the broker refused
 
     def _connect(self) -> None:
         self._failure = None
         self._known_moves = self._moves()
         self._producer = Producer(self._options())
+
+    def _delays(self) -> Iterator[None]:
+        """To be advanced at each turn of a wait for the broker."""
+        due_at = time.monotonic() + _DELAY_SECONDS
+        while True:
+            self._keep_waiting()
+            if time.monotonic() > due_at:
+                self.on_delay()
+                due_at = time.monotonic() + _DELAY_SECONDS
+            yield
 
     def _keep_waiting(self) -> None:
         watchdog.beat()
@@ -214,11 +236,10 @@ class ExactlyOnce(Delivery):
             self.send(reply, self.fail)
         return refusal
 
-    def limit_batches(self, size: int) -> None:
+    def renew(self, reason: str) -> None:
         if self._is_open:
-            self.batch_bytes = size
-            raise Rewind("a reply topic needs smaller batches")
-        super().limit_batches(size)
+            raise Rewind(reason)
+        self.reset()
 
     def commit(self, offsets: list[TopicPartition], group: Offsets, *, wait: bool) -> None:
         if offsets:

@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 
 _AT_ONCE, _LARGE_OUTCOME = 128, 64 * KiB
 """So many small results are encoded before any is produced; see `schemas.columns`."""
+_PURGED = (KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT)
 
 
 class _Bounce(NamedTuple):
@@ -54,12 +55,20 @@ class Outbox(Output):
         self.commit_seconds = delivery.commit_seconds
         self._bounces: dict[str, _Bounce] = {}
         self._suspects = Suspects()
+        self._ids: dict[str, int | None] = {}
+        """Of the topics that the producer knows. It could not write to one that has been created again."""
+        self._recent: set[str] = set()
+        """The topics that may have records on their way."""
+        delivery.on_delay = self._look_for_new_ids
         self._unflushed: Counter[str] = Counter()
         """The bytes sent to each narrow topic that may yet share a batch."""
 
     def answer(self, jobs: list[Job]) -> None:
         topics = {*self._own_topics, *filter(None, {job.request.reply_to for job in jobs})}
         self._topics.learn(topics)
+        if self._bounces or self._has_new_id(topics):
+            self.flush()
+            self._renew_for(topics)
         for topic in filter(self._is_narrow, self._own_topics):
             if 0 < (size := self._topics[topic].limit // 2) < self._delivery.batch_bytes:
                 self._delivery.limit_batches(size)
@@ -68,6 +77,8 @@ class Outbox(Output):
             for topic in topics
             if not ((facts := self._topics[topic]).refusal or facts.needs_key or self._is_narrow(topic))
         }
+        for topic in usable:
+            self._note_use(topic)
         for start in range(0, len(jobs), _AT_ONCE):
             self._answer_together(jobs[start : start + _AT_ONCE], usable)
 
@@ -99,6 +110,7 @@ class Outbox(Output):
             for job in self._review_bounces():
                 self._answer_with_care(job)
             self._wait_for_broker()
+        self._recent.clear()
 
     def commit(self, offsets: list[TopicPartition], group: Offsets, *, wait: bool) -> None:
         self._delivery.commit(offsets, group, wait=wait)
@@ -107,6 +119,7 @@ class Outbox(Output):
     def reset(self) -> None:
         """The cause may be that a topic has changed."""
         self._delivery.reset()
+        self._ids.clear()
         self._review_bounces()
         for topic in self._own_topics:
             self._topics.forget(topic)
@@ -208,6 +221,7 @@ class Outbox(Output):
             else:
                 self._produce(reply, partial(self._on_bounce, job))
             return None
+        self._note_use(topic)
         error = self._delivery.send_alone(self._keyed(reply))
         if error is None:
             self._suspects.clear(topic, job.request.id, _identity(job, reply))
@@ -230,7 +244,25 @@ class Outbox(Output):
             if self._unflushed[topic] + _size_of(reply) > self._topics[topic].limit:
                 self._wait_for_broker()
             self._unflushed[topic] += _size_of(reply)
+        self._note_use(topic)
         self._delivery.send(reply, on_failure)
+
+    def _note_use(self, topic: str) -> None:
+        self._recent.add(topic)
+        self._ids.setdefault(topic, self._topics[topic].id)
+
+    def _has_new_id(self, topics: Collection[str]) -> bool:
+        return any(self._topics[topic].id not in (None, self._ids[topic]) for topic in self._ids.keys() & topics)
+
+    def _renew_for(self, topics: Collection[str]) -> None:
+        """librdkafka ignores the leaders of a topic that was created again, if their epochs are below the old ones'."""
+        if self._has_new_id(topics):
+            self._delivery.renew("a reply topic was deleted and created again")
+            self._ids = {topic: self._topics[topic].id for topic in self._recent}
+
+    def _look_for_new_ids(self) -> None:
+        self._topics.refresh(self._recent)
+        self._renew_for(self._recent)
 
     def _keyed(self, reply: Reply) -> Reply:
         """A compacted topic refuses a record without a key."""
@@ -250,6 +282,8 @@ class Outbox(Output):
         """Finds which of the refused replies must go alone next time, and returns the jobs that were kept."""
         bounces, self._bounces = self._bounces, {}
         for topic, bounce in bounces.items():
+            if not is_refusal(bounce.error):
+                continue
             log.warning("Kafka refused replies on %s, which are tried again: %s", topic, bounce.error.str())
             if not self._topics.has_changed(topic):
                 self._suspects.add(topic, bounce.ids, time.monotonic())
@@ -271,7 +305,7 @@ class Outbox(Output):
                 self._on_bounce(jobs[index], error, message)
 
     def _on_bounce(self, job: Job, error: KafkaError, message: Message) -> None:
-        if not is_refusal(error):
+        if not (is_refusal(error) or error.code() in _PURGED):
             return self._delivery.fail(error, message)
         bounce = self._bounce(error, message)
         bounce.ids.add(job.request.id)

@@ -105,9 +105,13 @@ class Topics:
     def has_changed(self, topic: str) -> bool:
         """Looks it up again, and says whether it differs from what was known."""
         known = self[topic]
-        self._note(topic, known, seconds=0)
-        self.learn([topic])
+        self.refresh([topic])
         return self[topic] != known
+
+    def refresh(self, topics: Collection[str]) -> None:
+        for topic in self._entries.keys() & topics:
+            self._note(topic, self[topic], seconds=0)
+        self.learn(topics)
 
     def bar(self, topic: str, refusal: str) -> None:
         """Takes it for unwritable, for a moment."""

@@ -14,6 +14,7 @@ from confluent_kafka import KafkaError, KafkaException, TopicCollection
 
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.streams.admin import Admin
+from inferstream.streams.clients import note_accepted
 from inferstream.streams.topics import id_of
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ class ClusterWatch:
         """Of the topics, as last seen. One that does not exist has None."""
         self.moves = 0
         """How often all brokers have changed their addresses. A client from before a move must be replaced."""
-        self._admin, self._topics = Admin(kafka), list(topics)
+        self._kafka, self._admin, self._topics = kafka, Admin(kafka), list(topics)
         self._addresses: set[str] = set()
         self._seen_at = self._missed_at = self._listed_at = -1.0
         self._news, self._wanted = threading.Condition(), threading.Event()
@@ -69,6 +70,7 @@ class ClusterWatch:
                 if error.args[0].code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
                     raise
                 ids[topic] = None
+        note_accepted(self._kafka)
         with self._news:
             self.ids, self._seen_at = ids, began
             self._news.notify_all()

@@ -63,6 +63,7 @@ class Writer:
         """Set after the last commit."""
         self._committed: dict[PartitionKey, Checkpoint] = {}
         self._blocking: set[str] = set()
+        self._ids: dict[str, int] = {}
         self._deleted_ids: set[int | None] = {None}
         self._rewinds = self._lasting_rewinds = 0
         """Since a reply was last committed."""
@@ -194,8 +195,12 @@ class Writer:
             self._pipeline.set_blocking(blocking)
 
     def _open(self, key: PartitionKey, checkpoint: Checkpoint | None) -> None:
-        self.partitions[key] = self._origins.open(key, checkpoint)
-        self._reader.open([self.partitions[key]])
+        partition = self.partitions[key] = self._origins.open(key, checkpoint)
+        if self._ids.setdefault(key[0], partition.topic_id) != partition.topic_id:
+            self._deleted_ids.add(self._ids[key[0]])
+            self._ids[key[0]] = partition.topic_id
+            self._reader.renew()  # Its client would hold on to the old topic's leaders.
+        self._reader.open([partition])
         self._has_news = True
 
     def _restart(self, partition: Partition, offset: int | None) -> None:
@@ -221,9 +226,6 @@ class Writer:
         if old.end is not None:
             raise SetupError(f"the topic {old.key[0]} was deleted and created again during the run")
         log.warning("The topic %s was deleted and created again; partition %d is read anew", *old.key)
-        if old.topic_id not in self._deleted_ids:
-            self._deleted_ids.add(old.topic_id)
-            self._reader.renew()
         if new := self._open_at(old.key, OFFSET_BEGINNING):
             new.old_ledgers = [each for each in (*old.old_ledgers, old.ledger) if each.oldest()]
 

@@ -93,6 +93,20 @@ def test_a_file_holds_requests_and_sources_as_json(deploy, models):
     assert "exists" in call(service, "replay", "--output", file, status=1).stderr
 
 
+def test_an_archive_is_read_as_the_source_that_is_named(deploy, models):
+    service = deploy(models=models)
+    events, archive = (service.create_topic(f"{service.name}.{name}") for name in ("events", "archive"))
+    source = {"topic": events, "start": "latest", "model": "fraud", "input": {"x": ["a", "b"]}, "id": "txn"}
+    service.tables["sources"] = {"pay": source | {"to": f"{service.name}.scored"}}
+    service.write_config()
+    for number, topic in enumerate([events, archive]):
+        service.send({"txn": number, "a": 5, "b": 0}, topic=topic, encoding="json")
+
+    (line,) = lines(run(service, "replay", "--topic", archive, "--source", "pay", "--output", "-").stdout)
+
+    assert (line["id"], line["output"]["y"]["data"], line["source"]["topic"]) == (1, [10], archive)
+
+
 def test_a_named_replay_is_paced_resumed_and_shared(deploy, models, tmp_path):
     service = deploy(models=models, partitions=4)
     for n in range(1200):

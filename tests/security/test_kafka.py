@@ -1,15 +1,17 @@
 """One set of settings reaches each kind of listener through both libraries, and a refusal is told from an outage."""
 
+import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
 from contextlib import closing, suppress
+from pathlib import Path
 
 import httpx
 import pytest
-from confluent_kafka import KafkaException
+from confluent_kafka import KafkaError, KafkaException
 from confluent_kafka.admin import AdminClient
 from kafka import KafkaAdminClient
 from kafka.errors import KafkaError as KafkaPythonError
@@ -20,8 +22,10 @@ from inferstream.local.process import HOST
 from inferstream.oauth import Tokens
 from inferstream.reach import why_kafka_fails
 from inferstream.schemas.kafka_config import KafkaConfig
-from inferstream.streams.clients import client_options, result_of
+from inferstream.streams.clients import client_options, note_accepted, result_of
+from inferstream.streams.delivery import Delivery, Rewind
 from tests.docs import blocks
+from tests.harness import wait_for
 from tests.security.kit import KEY_PASSWORD, PASSWORD, token
 
 WRONG = "not-the-password"
@@ -189,19 +193,53 @@ def test_a_connection_that_breaks_at_any_step_of_a_handshake_is_tried_again(clus
     assert all(state in states for state in ("SSL_HANDSHAKE", "SASL")), states
 
 
-def test_no_exit_handler_can_free_openssl_under_a_client():
-    program = """
-import ctypes
+@pytest.mark.parametrize(("command", "status"), [("main(['schema'], standalone_mode=False)", 3), ("", -signal.SIGABRT)])
+def test_only_our_own_command_skips_the_exit_handlers_that_free_openssl(command, status):
+    program = f"""
+import contextlib, ctypes, io
+from inferstream.cli import main
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.streams.clients import client_options
-client_options(KafkaConfig(tls=True), {})
+with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(Exception):
+    {command or "pass"}
+client_options(KafkaConfig(tls=True), {{}})
 libc = ctypes.CDLL(None)
-libc.on_exit(libc.abort, None)  # stands for OpenSSL's, which crashes only now and then
+libc.on_exit(libc.abort, None)  # stands for OpenSSL's, which crashes only now and then, or for a host's own
 print("unflushed", end="")
 raise SystemExit(3)
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, check=False)
-    assert (result.returncode, result.stdout) == (3, b"unflushed")
+    assert (result.returncode, result.stdout) == (status, b"unflushed")
+
+
+def test_a_good_login_is_given_up_only_if_a_broker_keeps_refusing_it(monkeypatch):
+    kafka = parse({"bootstrap_servers": "never.used:1", "sasl": login("PLAIN")}, KafkaConfig, Path())
+    on_error = client_options(kafka, {})["error_cb"]
+
+    def refuse(second, words="Too many connects"):
+        monkeypatch.setattr(time, "monotonic", lambda: second)
+        text = f"sasl_ssl://never.used:1/1: SASL authentication error: {words} (after 5ms in state AUTH_REQ)"
+        on_error(KafkaError(KafkaError._AUTHENTICATION, text))
+
+    note_accepted(kafka)
+    for second in range(0, 300, 30):
+        refuse(second, "Cannot change principals during re-authentication")
+    for second in 300, 400, 430:
+        refuse(second)
+    with pytest.raises(SetupError, match="refused the login"):
+        refuse(460)
+
+
+def test_a_producer_id_that_is_refused_is_named(cluster, certificates):
+    delivery = Delivery(parse(cluster.login("guest"), KafkaConfig, certificates.folder), 2**20)
+
+    def send():
+        with suppress(Rewind):
+            delivery.send(("any", b"reply", None, -1, None), delivery.fail)
+            delivery.flush()
+
+    with pytest.raises(SetupError, match="IdempotentWrite"):
+        wait_for(send, 20)
 
 
 def test_a_token_is_renewed_halfway_and_outlasts_its_provider(tmp_path, monkeypatch):

@@ -70,13 +70,16 @@ def test_exactly_once_with_the_least_rights(cluster, deploy, tmp_path, monkeypat
 
     worker = service.start("--log-level", "debug")
     large = {"model": "double", "input": {"x": [number / 7 for number in range(20_000)]}}
-    requests = [large | {"reply_to": topic} for topic in (hidden, readable, small)] + [{"model": "absent"}, REQUEST]
+    requests = [large | {"reply_to": topic} for topic in (hidden, readable)] + [{"model": "absent"}, REQUEST]
+    for request in large, *[REQUEST] * 100:  # The worker may write to it, but not learn its limit.
+        service.send(request | {"reply_to": small}, encoding="json")
     *refused, unknown, answered = service.ask_all(requests, encoding="json")
-    assert [reply["error"]["code"] for reply in refused] == ["reply_topic_refused"] * 3
+    assert [reply["error"]["code"] for reply in refused] == ["reply_topic_refused"] * 2
     assert unknown["status"] == "error"
     assert answered["output"]["y"]["data"] == [2, 4]
+    assert sorted(reply["status"] for reply in service.read(small, 101)) == ["error"] + ["ok"] * 100
     assert len(service.dead_letters(4)) == 4
-    assert len(service.replies()) == 5
+    assert len(service.replies()) == 4
 
     cluster.allow("caller", documented_rights(service, "caller"))
     monkeypatch.setenv("INFERSTREAM_KAFKA__SASL__USERNAME", "caller")
@@ -112,6 +115,20 @@ def test_a_missing_right_stops_the_worker_and_doctor_names_it(lacking, missing, 
         assert re.search(f"(grant|needs) .*{missing}", message)
         assert name.rstrip("*") in message
     assert examined.exit_code == 1
+
+
+def test_a_login_that_was_good_is_tried_again(cluster, deploy):
+    """MSK, for one, refuses to renew a login whose principal has changed, and takes it on a new connection."""
+    cluster.set_password("rotated", PASSWORD)
+    service = deploy("rotated", options={"connections.max.idle.ms": 300})
+    cluster.allow("rotated", documented_rights(service))
+    worker = service.start()
+    cluster.set_password("rotated", WRONG)
+    service.send(REQUEST)
+    wait_for(lambda: "It was accepted before" in worker.output())
+    cluster.set_password("rotated", PASSWORD)
+    assert service.replies(1)[0]["status"] == "ok"
+    assert worker.running
 
 
 def test_a_wrong_password_or_header_is_the_only_line_of_the_worker(deploy):

@@ -3,18 +3,18 @@
 import json
 import random
 import signal
-import subprocess
-import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import msgpack
 import pytest
-from kafka import KafkaProducer
+from confluent_kafka.admin import AdminClient, NewTopic
+from kafka import KafkaProducer, TopicPartition
 
 from inferstream.local.kafka import Kafka
 from inferstream.local.process import HOST, free_port
-from tests.harness import QUICK_GROUPS, wait_for
+from tests.harness import QUICK_GROUPS, TopicReader, wait_for
 from tests.proxy import Proxy
+from tests.replay.kit import run as run_apart
 from tests.security.kit import run
 from tests.worker.steerable import results
 from tests.worker.test_reply_topics import alter, count, recreate
@@ -238,6 +238,43 @@ def test_brokers_that_all_move_are_followed_and_a_refused_commit_is_no_progress(
 
         node.properties["offset.metadata.max.bytes"] = "40"
         move()
-        replay = ["replay", "--config", services[0].config, "--compare", model.name, model.name]
-        ended = subprocess.run([sys.executable, "-m", "inferstream", *replay], capture_output=True, check=False, timeout=30)
-        assert (ended.returncode, b"offset.metadata.max.bytes" in ended.stderr) == (1, True), ended.stderr
+        replay = ["replay", "--output", "-"]
+        assert "offset.metadata.max.bytes" in run_apart(services[0], *replay, status=1).stderr
+
+
+def test_topics_that_are_created_again_on_another_leader_are_still_used(deploy, models, tmp_path):
+    """Their leaders' epochs are then below those that the worker's clients have seen."""
+    model, _ = models
+    with Kafka(tmp_path, brokers=2, properties=QUICK_GROUPS) as cluster:
+        service = deploy(cluster, models={model.name: {}})
+        admin, own = AdminClient({"bootstrap.servers": cluster.bootstrap_servers}), f"{service.replies_topic}.own"
+
+        def create(topic, replicas):
+            admin.create_topics([NewTopic(topic, 1, replica_assignment=[replicas])])[topic].result()
+
+        def leader(topic):
+            partitions = AdminClient({"bootstrap.servers": cluster.bootstrap_servers}).list_topics().topics.get(topic)
+            return partitions and partitions.partitions and partitions.partitions[0].leader
+
+        def ask(number):
+            put(service, service.requests, [msgpack.packb(model.request(number, reply_to=own))])
+            with closing(TopicReader(cluster.bootstrap_servers, own, 1)) as reader:
+                wait_for(lambda: number in ids(reader.poll()))
+
+        def move(topic, broker):
+            service.admin.alter_partition_reassignments({TopicPartition(topic, 0): [broker]})
+            wait_for(lambda: leader(topic) == broker)
+
+        create(own, [1])
+        for topic in own, service.requests:
+            move(topic, 1)
+            move(topic, 2)
+        worker = service.start()
+        ask(1)
+        for number, topic in enumerate([own, service.requests], 2):
+            admin.delete_topics([topic])[topic].result()
+            create(topic, [1])
+            wait_for(lambda topic=topic: leader(topic) == 1)
+            ask(number)
+        assert count(worker, "rewinds") == 0
+        stop(worker)
