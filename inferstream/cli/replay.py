@@ -126,7 +126,7 @@ def _print_plan(session: "Session", *, err: bool) -> None:
 def _replay(session: "Session", path: Path | None, rate: float | None) -> None:
     from inferstream.replay.outputs import JsonLines
 
-    output = JsonLines(path, is_new=session.is_new) if path else None
+    output = JsonLines(path, session.config.limits, is_new=session.is_new) if path else None
     if not session.left:
         return
     session.begin()

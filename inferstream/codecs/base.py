@@ -1,5 +1,6 @@
 """What a codec is: the step from requests to a model's input tensors, and from its output tensors to results."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -12,12 +13,15 @@ from msgspec import Struct
 from inferstream.errors import SetupError
 from inferstream.schemas.config import Limits
 from inferstream.schemas.encoding import DECODE, UNREADABLE, decoders
+from inferstream.schemas.footprint import COPIES, check_size, largest_request
 from inferstream.schemas.job import Job
-from inferstream.schemas.messages import failure_from
+from inferstream.schemas.messages import Rejected, failure_from
 from inferstream.schemas.model_config import ModelConfig
 from inferstream.schemas.names import explain, unknown
 from inferstream.schemas.signature import Shape, Signature
 from inferstream.schemas.tensor import DTYPES, Array
+
+log = logging.getLogger(__name__)
 
 Tensors = dict[str, Array]
 Allocate = Callable[[Shape, np.dtype[Any]], Array]
@@ -38,6 +42,8 @@ class Sample(Struct):
     context: Any = None
     """Whatever `decode` will need to know, such as the parameters or the size of the picture."""
     rows: int | None = None
+    unreserved: int = 0
+    """The bytes of `tensors` that neither the request's record nor `request_bytes` accounts for."""
 
 
 class Batch(Struct):
@@ -46,6 +52,11 @@ class Batch(Struct):
     jobs: list[Job]
     samples: list[Sample]
     inputs: Tensors
+
+    @property
+    def rows(self) -> list[int]:
+        """The rows of each sample."""
+        return [sample.rows or 1 for sample in self.samples]
 
 
 class NoParams(Struct, forbid_unknown_fields=True):
@@ -60,7 +71,7 @@ class Codec(ABC):
     """Subclasses give `Input`, `encode` and `decode`; the other methods are there to be overridden for speed.
 
     Methods are called from several threads at once. An exception fails only the request that it was raised for: a
-    ValueError as the request's own fault, and `Rejected` with any code.
+    ValueError as the request's own fault, `Rejected` with any code, and any other as the operator's, and retryable.
     """
 
     Input: Any = Any
@@ -81,7 +92,9 @@ class Codec(ABC):
         """The most rows in one call."""
         self.window = self.batch_rows
         """How many requests `batches` is offered at once. More than a batch lets it group them better."""
-        self.request_bytes = sum(s.fixed_elements * DTYPES[s.datatype].itemsize for s in model.inputs + model.outputs)
+        self.row_bytes = sum(s.fixed_elements * DTYPES[s.datatype].itemsize for s in model.inputs + model.outputs)
+        """The least that the tensors of one row take."""
+        self.request_bytes = self.row_bytes
         """The memory that one request needs while it is worked on, beside what grows with its record."""
         self._read_input = decoders(self.Input)
         self._default_params = self._read_defaults(config)
@@ -123,11 +136,12 @@ class Codec(ABC):
     def group(self, samples: list[Sample]) -> Iterable[list[int]]:
         """Says, by index, which samples may share a call: those with equal shapes, up to the batch limit."""
         filling: dict[Any, tuple[list[int], int]] = {}
+        most_rows = min(self.batch_rows, largest_request(self.limits) // COPIES // max(self.row_bytes, 1))
         for index, sample in enumerate(samples):
             axis, rows = (0, 1) if sample.rows is None else (1, sample.rows)
             shapes = tuple([(name, tensor.shape[axis:]) for name, tensor in sample.tensors.items()])
             indexes, total = filling.get(shapes) or ([], 0)
-            if indexes and total + rows > self.batch_rows:
+            if indexes and total + rows > most_rows:
                 yield indexes
                 indexes, total = [], 0
             indexes.append(index)
@@ -147,22 +161,31 @@ class Codec(ABC):
 
     def batches(self, jobs: list[Job], allocate: Allocate) -> Iterator[Batch]:
         """Yields the calls that answer `jobs`. A job that is in none has failed, or waits for content."""
-        encoded, samples = [], []
+        encoded, samples, unreserved = [], [], 0
         is_checked = self.config.codec and type(self).stack is Codec.stack  # Another `stack` may convert.
         for job in jobs:
             try:
                 sample = self.encode(self._input(job), self._params(job), partial(_load, job))
                 if is_checked:
                     _check_sample(sample, self.model)
+                if sample.rows:
+                    check_size(f"the tensors of {sample.rows} rows", COPIES * sample.rows * self.row_bytes, self.limits)
                 samples.append(sample)
                 encoded.append(job)
+                unreserved += sample.unreserved
             except _NotFetched:
                 continue
             except Exception as error:
                 job.outcome = failure_from(error, "invalid_input")
+            if unreserved > self.limits.memory // 64:
+                yield from self._grouped(encoded, samples, allocate)
+                encoded, samples, unreserved = [], [], 0
+        yield from self._grouped(encoded, samples, allocate)
+
+    def _grouped(self, jobs: list[Job], samples: list[Sample], allocate: Allocate) -> Iterator[Batch]:
         for indexes in self.group(samples):
             group = [samples[index] for index in indexes]
-            yield Batch([encoded[index] for index in indexes], group, self.stack(group, allocate))
+            yield Batch([jobs[index] for index in indexes], group, self.stack(group, allocate))
 
     def finish(self, batch: Batch, outputs: Tensors) -> None:
         """Gives each job its outcome. The memory of `outputs` is reused, so no outcome may be a view of it."""
@@ -176,7 +199,7 @@ class Codec(ABC):
                     own = {name: out.copy() for name, out in own.items()}
                 job.outcome = self.decode(own, sample.context)
                 if job.outcome is None:
-                    raise TypeError("`decode` returned None; it must return the reply's output")
+                    raise _slip("`decode` returned None; it must return the reply's output")
             except Exception as error:
                 job.outcome = failure_from(error, "invalid_output")
 
@@ -196,18 +219,24 @@ class Codec(ABC):
             raise ValueError(f"params: {explain(error, 'parameter', self.Params)}") from None
 
 
+def _slip(message: str) -> Rejected:
+    """A codec's mistake, in words of ours. It is the operator's to mend."""
+    log.error("A codec is at fault: %s", message)
+    return Rejected("inference_failed", message, retryable=True)
+
+
 def _check_sample(sample: object, model: Signature) -> None:
     """Refuses what would fail, or change the datatype of, the whole batch that it joined."""
     if not (isinstance(sample, Sample) and isinstance(sample.tensors, dict)):
-        raise TypeError("`encode` must return Sample({name: array})")
+        raise _slip("`encode` must return Sample({name: array})")
     datatypes = {spec.name: spec.datatype for spec in model.inputs}
     for name, tensor in sample.tensors.items():
         if name not in datatypes:
-            raise TypeError(f"`encode` gave an {unknown('input', name, datatypes)}")
+            raise _slip(f"`encode` gave an {unknown('input', name, datatypes)}")
         is_array, wanted = isinstance(tensor, np.ndarray | np.generic), DTYPES[datatypes[name]]
         if not is_array or tensor.dtype != wanted:
             given = tensor.dtype if is_array else type(tensor).__name__
-            raise TypeError(f"`encode` gave {name!r} as {given}; the model takes a NumPy array of {wanted}")
+            raise _slip(f"`encode` gave {name!r} as {given}; the model takes a NumPy array of {wanted}")
 
 
 def _load(job: Job, address: str) -> bytes:

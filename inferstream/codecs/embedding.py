@@ -9,6 +9,7 @@ from inferstream.codecs.shared.binding import Role
 from inferstream.codecs.shared.feed import FedCodec
 from inferstream.codecs.shared.scores import NOT_FINITE, finite
 from inferstream.schemas.config import Limits
+from inferstream.schemas.footprint import LISTED_BYTES
 from inferstream.schemas.messages import failure_from
 from inferstream.schemas.model_config import ModelConfig
 from inferstream.schemas.outputs import Embedding
@@ -62,6 +63,7 @@ class Embedder(FedCodec):
             if is_finite[row]:
                 tensor = write_tensor(vectors[row], True) if job.is_json else Tensor("FP32", shape, packed[row])
                 job.outcome = Embedding(tensor, getattr(note, "truncated", False))
+                job.outcome_size = len(packed[row]) + job.is_json * LISTED_BYTES * shape[0]
             else:
                 job.outcome = failure_from(ValueError(NOT_FINITE), "invalid_output")
         return None

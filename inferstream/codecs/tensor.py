@@ -17,6 +17,7 @@ from inferstream.errors import SetupError
 from inferstream.schemas.columns import group
 from inferstream.schemas.config import Limits
 from inferstream.schemas.encoding import UNREADABLE, decoders
+from inferstream.schemas.footprint import COPIES, LISTED_BYTES, check_size
 from inferstream.schemas.job import Job
 from inferstream.schemas.messages import ABSENT, Rejected
 from inferstream.schemas.model_config import ModelConfig
@@ -26,6 +27,8 @@ from inferstream.schemas.tensor import DATATYPES, DTYPES, Array, Tensor, read_te
 
 SOLE_INPUT = ""
 """Stands for the name of a model's only required input, which a caller has no way to look up."""
+_LISTED_VALUES = 1024
+"""A wider output stays an array until it is written, since a list for JSON takes eight times the memory."""
 
 
 class TensorParams(Struct, forbid_unknown_fields=True):
@@ -73,7 +76,7 @@ class TensorCodec(Codec):
                     continue
                 raise ValueError(f"input {name!r} is missing; the model takes {spec}")
             try:
-                tensors[name], rows = self._fit(read_tensor(input[name], spec.datatype, load), spec)
+                tensors[name], rows = self._fit(read_tensor(input[name], spec.datatype, load, self._check_cast), spec)
             except ValueError as error:
                 raise ValueError(f"input {name!r}: {error}") from None
             row_counts.add(rows)
@@ -106,8 +109,16 @@ class TensorCodec(Codec):
     def finish(self, batch: Batch, outputs: Tensors) -> None:
         if not isinstance(batch, _UniformBatch):
             return super().finish(batch, outputs)
+        row_values = sum(output.size for output in outputs.values()) // len(batch.jobs)
+        for part in batch.parts:
+            for job in batch.jobs[part.rows] if part.is_json and row_values <= _LISTED_VALUES else ():
+                job.outcome_size += row_values * LISTED_BYTES
         for part, (number, (name, output)) in product(batch.parts, enumerate(outputs.items())):
             datatype, shape = DATATYPES[output.dtype], part.lead + output.shape[1:]
+            if part.is_json and row_values > _LISTED_VALUES:
+                for job, row in zip(batch.jobs[part.rows], output[part.rows], strict=True):
+                    job.outcome = (job.outcome or {}) | {name: np.array(row, output.dtype).reshape(shape)}
+                continue
             rows = zip(batch.jobs[part.rows], _split(output[part.rows], part.is_json), strict=True)
             if number == 0:
                 for job, data in rows:
@@ -128,6 +139,9 @@ class TensorCodec(Codec):
         if len(tensor) > self.limits.rows:
             raise Rejected("too_large", f"input {spec.name!r} has {len(tensor)} rows; the limit is {self.limits.rows}")
         return tensor, len(tensor)
+
+    def _check_cast(self, size: int) -> None:
+        check_size("converting the .npy file", COPIES * size, self.limits)
 
     def _check_outputs(self, names: list[str] | None) -> None:
         if strangers := [name for name in names or () if name not in self._outputs]:

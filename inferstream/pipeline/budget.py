@@ -29,15 +29,19 @@ class Pool:
 
 
 class Budget:
-    """The parts leave an eighth for what the codecs need while they decode."""
+    """The parts are seldom all full, and the bound has a quarter of slack. That is for pictures being decoded."""
 
     def __init__(self, memory: int) -> None:
         self.requests = Pool(memory * 5 // 16)
         """Requests, from when they are read until their replies are handed to Kafka's client."""
         self.work = Pool(memory * 5 // 16)
-        """The tensors of the batches that are under way."""
+        """The tensors of the batches that are under way. Each version of a model has a share of its own."""
+        self.overdrafts: dict[object, str] = {}
+        """The batches that hold more of `work` than there is, each with its lane."""
+        self.witnesses = Pool(memory // 16)
+        """Requests that are kept to try a model with."""
         self.outcomes = Pool(memory // 8)
-        """Outputs that wait to be written."""
+        """Outputs that wait to be written. By version too, or those of one could wait for another that has no room."""
         self.prefetch = memory // 16
         """Records that Kafka's client has fetched ahead."""
         self.unsent = memory // 16

@@ -14,6 +14,7 @@ from typing import Any
 from cachetools import LRUCache
 from tritonclient.grpc import service_pb2
 
+from inferstream.pipeline.faults import Wait
 from inferstream.pipeline.runner import Runner
 from inferstream.schemas.job import Job
 from inferstream.schemas.messages import Failure
@@ -42,7 +43,7 @@ class ResultCache:
         """How many calls each is known to have answered."""
         self._steps: dict[Place, list[Place]] = {}
 
-    def serve(self, runner: Runner, jobs: list[Job], run: Callable[[list[Job]], None]) -> None:
+    def serve(self, runner: Runner, jobs: list[Job], run: Callable[[list[Job]], Wait | None]) -> Wait | None:
         """Gives jobs their remembered results, has `run` serve the others, and remembers theirs."""
         place = (runner.endpoint, runner.target.name, runner.target.version)
         versions = self._versions(place)
@@ -55,8 +56,8 @@ class ResultCache:
             job.outcome, job.outcome_size = pickle.loads(result)
         self._hits.inc(len(found))
         if len(found) == len(jobs):
-            return
-        run([job for job in jobs if job not in found])
+            return None
+        wait = run([job for job in jobs if job not in found])
         missed = [job for job in keys if job not in found and job.outcome is not None]
         self._misses.inc(len(missed))
         for job in missed:
@@ -65,6 +66,7 @@ class ResultCache:
         if any(job.version for job in missed):
             with self._lock:
                 self._calls |= {used: self._calls[used] or 1 for used in versions}
+        return wait
 
     def _keep(self, key: Any, job: Job) -> None:
         # It may be larger than the cache or, from a user's codec, of a type that pickle refuses.

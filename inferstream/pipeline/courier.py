@@ -32,6 +32,7 @@ T = TypeVar("T")
 
 _AT_ONCE = 32
 """Jobs under way in one line."""
+_STORE_LINES = "store", "outputs"
 _RETRY_SECONDS = 0.5
 _ROOM_SECONDS = 0.005
 _EXPIRED = Failure("deadline_exceeded", "the request's deadline passed before its content could be fetched")
@@ -71,11 +72,18 @@ class Courier:
         self._downloader = Downloader(config)
         self._errands: dict[Job, _Errand] = {}
         self._lines: dict[tuple[str, str], _Line] = defaultdict(_Line)
+        self.progress = 0
+        """How many calls the store has answered."""
         self._threads = DaemonThreads(2 * _AT_ONCE, "store")
         self._closed = asyncio.Event()
         self._loop = asyncio.new_event_loop()
         self._loop.set_default_executor(DaemonThreads(_AT_ONCE, "resolver"))
         threading.Thread(target=self._run, name="courier", daemon=True).start()
+
+    @property
+    def waiting_models(self) -> set[str]:
+        """The models with requests that wait for the store."""
+        return {model for model, source in list(self._lines) if source in _STORE_LINES}
 
     def fetch(self, job: Job) -> None:
         """Gets the content that `job` lacks, or fails it."""
@@ -88,6 +96,11 @@ class Courier:
     def withdraw(self, condition: Callable[[Job], bool], release: Callable[[list[Job]], None]) -> None:
         """Hands the jobs that meet `condition` to `release` rather than resume them. Later ones are not affected."""
         self._call(lambda: release(self._remove(condition)))
+
+    def evict(self, model: str, failure: Failure, report: Callable[[int], None]) -> None:
+        """Fails the requests for `model` that wait for the store, and tells `report` how many."""
+        lines = {(model, source) for source in _STORE_LINES}
+        self._call(lambda: report(self._fail(lambda job: self._errands[job].line in lines, failure)))
 
     def close(self) -> None:
         self._call(self._closed.set)
@@ -105,9 +118,7 @@ class Courier:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._closed.wait(), _RETRY_SECONDS)
             # A job that has an output is past its deadline's reach.
-            for job in self._remove(lambda job: job.outcome is None and job.request.is_late(time.time() * 1000)):
-                job.outcome = _EXPIRED
-                self._resume(job)
+            self._fail(lambda job: job.outcome is None and job.request.is_late(time.time() * 1000), _EXPIRED)
         self._remove(lambda _: True)
         self._threads.shutdown()
         await self._downloader.close()
@@ -161,6 +172,13 @@ class Courier:
         self._advance(key)
         if not task.cancelled():
             task.result()
+
+    def _fail(self, condition: Callable[[Job], bool], failure: Failure) -> int:
+        jobs = self._remove(condition)
+        for job in jobs:
+            job.outcome = failure
+            self._resume(job)
+        return len(jobs)
 
     def _remove(self, condition: Callable[[Job], bool]) -> list[Job]:
         jobs = list(filter(condition, self._errands))
@@ -224,7 +242,13 @@ class Courier:
         """Calls the store until it answers."""
         while True:
             try:
-                return await self._loop.run_in_executor(self._threads, method, *arguments)
+                answer = await self._loop.run_in_executor(self._threads, method, *arguments)
             except Unreachable as error:
                 log.warning("Requests wait: %s", str(error))
+            except (Missing, Damaged):
+                self.progress += 1
+                raise
+            else:
+                self.progress += 1
+                return answer
             await asyncio.sleep(_RETRY_SECONDS)

@@ -1,4 +1,4 @@
-"""One model's queue and slots. A lane shares nothing with another but the budget, so none waits for another."""
+"""The queue and slots of one version of a model. A lane shares nothing with another but the budget."""
 
 import logging
 import threading
@@ -6,17 +6,20 @@ import time
 from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
+from typing import NamedTuple
 
 from inferstream.errors import SetupError
 from inferstream.pipeline.batcher import Batcher
-from inferstream.pipeline.blame import Undecided
 from inferstream.pipeline.budget import Budget
+from inferstream.pipeline.faults import Health, Wait
 from inferstream.pipeline.replica import Replica
+from inferstream.pipeline.slot import Abandoned, Slot
+from inferstream.schemas.footprint import COPIES
 from inferstream.schemas.job import Job, outcome_size_of
 from inferstream.schemas.messages import Failure
 from inferstream.schemas.model_config import ModelConfig
 from inferstream.telemetry import metrics
-from inferstream.triton.errors import Busy, TritonError
+from inferstream.triton.errors import TritonError
 
 log = logging.getLogger(__name__)
 
@@ -24,61 +27,80 @@ _EXPIRED = Failure("deadline_exceeded", "`deadline_ms`, which is a Unix time, pa
 _BUSY_PAUSE_SECONDS = 0.05
 _GATHER_SECONDS = 1
 """The longest that a lane waits to fill a batch, which it only does while there is a backlog."""
+_SEE_LOG = "Triton's log, or ours at the level debug, says why"
+
+
+class Shared(NamedTuple):
+    """What all lanes have in common."""
+
+    budget: Budget
+    lock: threading.Condition
+    spawn: Callable[[Callable[[], None]], None]
+    """Runs a function on another thread."""
+    settle: Callable[[list[Job]], None]
+    """Takes jobs that are finished or lack content."""
 
 
 class Lane:
-    """Methods whose docstrings do not say otherwise need `lock` to be held."""
+    """`dispatch` and `is_stocked` need the lock. The other methods take it themselves."""
 
-    def __init__(
-        self,
-        name: str,
-        config: ModelConfig,
-        replicas: list[Replica],
-        *,
-        budget: Budget,
-        lock: threading.Condition,
-        spawn: Callable[[Callable[[], None]], None],
-        settle: Callable[[list[Job]], None],
-    ) -> None:
-        """`spawn` runs a function on another thread. `settle` takes jobs that are finished or need content."""
-        self.name, self.replicas = name, replicas
+    def __init__(self, name: str, model: str, config: ModelConfig, replicas: list[Replica], shared: Shared) -> None:
+        self.name, self.model, self.replicas = name, model, replicas
         self.waiting = Batcher()
-        self.busy = 0
         self.is_draining = False
         self.is_gathering = False
         """Whether more requests are about to come, so that it may wait to fill a batch."""
-        self.is_failing = False
-        """Whether it has been down since it last served a batch. A sick server reports ready between failures."""
-        self._config, self._budget, self._lock, self._spawn, self._settle = config, budget, lock, spawn, settle
+        self.is_failing = not replicas
+        """Whether it is down, or its last batch had to wait. A sick server reports ready between failures."""
+        self._config = config
+        self._budget, self._lock, self._spawn, self._settle = shared
+        self._slots: set[Slot] = set()
         self._stock, self._dispatched_at = 1, 0.0
+        self._progress = 0
+        self._output_bytes = 0
+        """What the outputs of one request have lately taken. The signature does not say, if rows or sizes vary."""
+
+    @property
+    def busy(self) -> int:
+        return len(self._slots)
 
     @property
     def problem(self) -> str | None:
-        """Why no server can run the model, or None if one can. Needs no lock."""
+        """Why no server can run it, or None if one can."""
         problems = [(replica.endpoint.url, replica.problem) for replica in self.replicas]
         return "; ".join(f"{url}: {text}" for url, text in problems) if all(text for _, text in problems) else None
 
     @property
+    def progress(self) -> int:
+        """A number that rises whenever it gets something done."""
+        return self._progress + sum(slot.responses for slot in self._slots.copy())
+
+    @property
+    def waits_for_triton(self) -> bool:
+        """Whether it has requests that only an answer from Triton can move on."""
+        return bool(self._slots or (self.is_failing and self.waiting))
+
+    @property
     def is_stocked(self) -> bool:
         """Whether more requests would make it no faster."""
-        return len(self.waiting) >= self._stock or self._budget.requests.room(self.name) <= 0
+        return len(self.waiting) - self.waiting.aside >= self._stock or self._budget.requests.room(self.model) <= 0
 
     def dispatch(self) -> None:
         """Starts a batch on each free slot for which there are requests and memory."""
         while self.waiting and not self.is_draining:
-            free = [r for r in self.replicas if not r.problem and r.busy < self._slots(r)]
+            free = [r for r in self.replicas if not r.problem and r.busy < self._concurrency(r)]
             room = self._budget.work.room(self.name)
             if not free or room <= 0:
                 return
             replica = min(free, key=attrgetter("busy"))
-            codec, slots = replica.codec, self._slots(replica) * len(self.replicas)
-            self._stock = max(2 * codec.window, 2 * slots)
+            codec, slots = replica.codec, self._concurrency(replica) * len(self.replicas)
+            self._stock, share = max(2 * codec.window, 2 * slots), self._budget.work.share // slots
             if self.is_gathering and self._may_fill(codec.window):
                 return
-            jobs, reserved = self.waiting.take(
+            jobs, estimate = self.waiting.take(
                 codec.window,
-                min(room, self._budget.work.share // slots),
-                codec.request_bytes,
+                min(room, share),
+                max(codec.request_bytes, COPIES * self._output_bytes),
                 may_start_new=self._budget.outcomes.room(self.name) > 0,
             )
             if not jobs:
@@ -86,11 +108,14 @@ class Lane:
             self._dispatched_at = time.monotonic()
             # Equally busy servers take turns.
             self.replicas = [*(other for other in self.replicas if other is not replica), replica]
-            self._occupy(replica, 1, reserved)
-            self._spawn(partial(self._serve, replica, jobs, reserved))
+            slot = Slot(jobs, self.name, estimate, share, self._budget, self._lock)
+            self._slots.add(slot)
+            replica.busy += 1
+            self._lock.notify_all()
+            self._spawn(partial(self._serve, replica, slot))
 
     def probe(self, replica: Replica) -> SetupError | None:
-        """Brings `replica` up if it can be. Returns why its codec cannot serve it, if that is so. Needs no lock."""
+        """Brings `replica` up if it can be. Returns why its codec cannot serve it, if that is so."""
         try:
             replica.probe()
         except (TritonError, SetupError) as error:
@@ -99,73 +124,128 @@ class Lane:
         self._mark(replica, None)
         return None
 
+    def is_healthy(self) -> bool:
+        """Whether a server would answer a request now. It makes a call, which may hang."""
+        with self._lock:
+            slot = Slot([], self.name, 0, 0, self._budget, self._lock)
+        try:
+            good = [Health.WORKS] if self._slots else [Health.WORKS, Health.UNPROVEN]  # Its first calls may hang.
+            return any(replica.health(slot) in good for replica in self.replicas)
+        finally:
+            with self._lock:
+                slot.release()
+
+    def retry(self) -> None:
+        """Gives a few of the requests that were set aside another try. If that decides any, the rest follow."""
+        with self._lock:
+            self.waiting.recall(self._stock)
+            self.dispatch()
+
     def expire(self) -> None:
-        """Fails the waiting requests whose deadlines have passed. Needs no lock."""
+        """Fails the waiting requests whose deadlines have passed."""
         now = time.time() * 1000
         self.fail(lambda job: job.request.deadline_ms is not None and job.request.is_late(now), _EXPIRED)
 
-    def fail(self, condition: Callable[[Job], bool], failure: Failure) -> int:
-        """Fails the waiting requests that meet `condition`, and counts them. Needs no lock."""
+    def fail(self, condition: Callable[[Job], bool], failure: Failure) -> None:
+        """Fails the waiting requests that meet `condition`."""
         with self._lock:
             jobs = self.waiting.remove(condition)
-        for job in jobs:
-            job.outcome = failure
-        self._settle(jobs)
+        self._fail(jobs, failure)
+
+    def hand_over(self, jobs: set[Job]) -> list[Job]:
+        """Gives up those of `jobs` that still wait, now that their fate is known."""
+        with self._lock:
+            self._progress += bool(jobs)
+            return self.waiting.remove(jobs.__contains__)
+
+    def resume(self, jobs: list[Job]) -> None:
+        """Takes jobs that have waited elsewhere."""
+        with self._lock:
+            self.waiting.put_back(jobs)
+            self.dispatch()
+
+    def evict(self, failure: Failure) -> int:
+        """Fails all that waits, those in calls that hang too, and counts them."""
+        with self._lock:
+            jobs = self.waiting.remove(lambda _: True) + [job for slot in self._slots for job in slot.abandon()]
+        self._fail(jobs, failure)
         return len(jobs)
+
+    def _fail(self, jobs: list[Job], failure: Failure) -> None:
+        for job in jobs:
+            job.outcome, job.outcome_size = failure, 0
+        self._settle(jobs)
 
     def _may_fill(self, count: int) -> bool:
         is_in_time = time.monotonic() - self._dispatched_at < _GATHER_SECONDS
-        return is_in_time and self.waiting.is_filling(count) and self._budget.requests.room(self.name) > 0
+        return is_in_time and self.waiting.is_filling(count) and self._budget.requests.room(self.model) > 0
 
-    def _slots(self, replica: Replica) -> int:
+    def _concurrency(self, replica: Replica) -> int:
         return self._config.concurrency or replica.codec.concurrency
 
-    def _occupy(self, replica: Replica, slots: int, size: int) -> None:
-        self.busy += slots
-        replica.busy += slots
-        self._budget.work.add(self.name, size)
-        self._lock.notify_all()
-
-    def _serve(self, replica: Replica, jobs: list[Job], reserved: int) -> None:
-        """Runs on a thread of its own, without the lock."""
+    def _serve(self, replica: Replica, slot: Slot) -> None:
+        """Runs on a thread of its own."""
         now = time.time() * 1000
-        expired = [job for job in jobs if job.request.deadline_ms is not None and job.request.is_late(now)]
+        expired = [job for job in slot.jobs if job.request.deadline_ms is not None and job.request.is_late(now)]
         for job in expired:
             job.outcome = _EXPIRED
-        suspects: dict[Job, Exception] = {}
-        again: list[Job] = []
+        timely = [job for job in slot.jobs if job.outcome is None] if expired else slot.jobs
         try:
-            replica.serve([job for job in jobs if job.outcome is None] if expired else jobs)
-        except TritonError as error:
-            suspects = error.suspects if isinstance(error, Undecided) else {}
-            again = [job for job in jobs if job.outcome is None and job not in suspects]
-            jobs = [job for job in jobs if job.outcome is not None]
-            for job in (*again, *suspects):
+            wait = replica.serve(timely, slot) if timely else None
+        except Abandoned:
+            return self._finish(replica, slot, [], [], None)
+        done, left = slot.jobs, []
+        if wait or slot.is_full:
+            left = [job for job in done if job.outcome is None and not job.lacks_content]
+            done = [job for job in done if job.outcome is not None or job.lacks_content]
+            for job in left:
                 job.outcome_size = 0
-            metrics.RETRIES.labels(self.name).inc(len(again) + len(suspects))
-            if isinstance(error, Busy):
-                time.sleep(_BUSY_PAUSE_SECONDS)
-            else:
-                log.debug("A call to model %s failed: %s", self.name, error)  # Triton's words may quote an input.
-                self._mark(replica, "its calls fail; Triton's log, or ours at the level debug, says why")
-        else:
+        if wait:
+            metrics.RETRIES.labels(self.model).inc(len(left))
+            self._react(replica, wait.health)
+        elif timely:
             self.is_failing = False
+            slot.responses += 1  # even if the cache or the codec gave them all
+        self._finish(replica, slot, done, left, wait)
+
+    def _react(self, replica: Replica, health: Health) -> None:
+        self.is_failing = True
+        if health is Health.BUSY:
+            time.sleep(_BUSY_PAUSE_SECONDS)
+        elif health is Health.UNPROVEN:
+            log.warning("Model %s has failed every request so far, so they wait; %s", self.name, _SEE_LOG)
+        elif health is not Health.WORKS:
+            self._mark(replica, f"its calls fail; {_SEE_LOG}")
+
+    def _finish(self, replica: Replica, slot: Slot, done: list[Job], left: list[Job], wait: Wait | None) -> None:
+        is_news = self.waiting.aside and any(job.history and job.outcome is not None for job in done)
         with self._lock:
-            self._budget.outcomes.add(self.name, outcome_size_of(jobs))
-        self._settle(jobs)
+            self._budget.outcomes.add(self.name, outcome_size_of(done))
+        self._settle(done)
         with self._lock:
-            self.waiting.put_back(again)
-            self.waiting.set_aside(suspects)
-            if not again and not suspects:
+            if is_news:
                 self.waiting.recall()
-            self._occupy(replica, -1, -reserved)
+            health = wait.health if wait else None
+            # These let the other requests go first, which may show whose fault it is.
+            if health in (Health.WORKS, Health.UNPROVEN) or (health is Health.SICK and self.problem):
+                self.waiting.set_aside(left)
+            else:
+                self.waiting.put_back(left)
+            if slot.produced and done:
+                self._output_bytes = max(slot.produced // len(done), self._output_bytes // 2)
+            self._slots.remove(slot)
+            self._progress += slot.responses
+            replica.busy -= 1
+            slot.release()
+            self._lock.notify_all()
             self.dispatch()
 
     def _mark(self, replica: Replica, problem: str | None) -> None:
         with self._lock:
             previous, replica.problem = replica.problem, problem
             self.is_failing = bool(self.problem or (self.is_failing and self.waiting))
-            self.dispatch()
+            if not problem:
+                self.retry()
         if problem and problem != previous and not self.is_draining:
             log.warning("Model %s waits for Triton at %s: %s", self.name, replica.endpoint.url, problem)
         elif previous and not problem:

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -10,14 +10,14 @@ from inferstream.codecs import check_config
 from inferstream.errors import SetupError
 from inferstream.pipeline.allowance import Allowance
 from inferstream.pipeline.budget import Budget
-from inferstream.pipeline.cache import ResultCache
 from inferstream.pipeline.courier import Courier
-from inferstream.pipeline.lane import Lane
-from inferstream.pipeline.outages import watch_queues, watch_server
-from inferstream.pipeline.replica import Replica
+from inferstream.pipeline.lane import Lane, Shared
+from inferstream.pipeline.model import Model
+from inferstream.pipeline.outages import Outages
 from inferstream.schemas.columns import group
 from inferstream.schemas.config import Config
-from inferstream.schemas.job import Job, Sink, by_model, outcome_size_of, size_of
+from inferstream.schemas.footprint import COPIES, largest_request
+from inferstream.schemas.job import Job, Sink, by_model, size_of
 from inferstream.telemetry import watchdog
 from inferstream.triton.access import check_access
 from inferstream.triton.endpoint import Endpoint
@@ -25,6 +25,7 @@ from inferstream.triton.endpoint import Endpoint
 log = logging.getLogger(__name__)
 
 _THREADS = 4096  # No limit in effect: each lane bounds its own, and threads start only when needed.
+_PROBE_SECONDS = 0.5
 
 
 class Pipeline:
@@ -45,26 +46,19 @@ class Pipeline:
         self._allowance = Allowance(self.budget, self._lock)
         self._courier = Courier(config, self._allowance, self._resume, on_crash)
         self.store = self._courier.store
-        caches = {name: ResultCache(name, model.cache) for name, model in config.models.items() if model.cache}
         shared_bytes = self.budget.work.size // len(config.triton.url)
-        self._endpoints = [Endpoint(url, config.triton, shared_bytes) for url in config.triton.url]
-        self.lanes = {
-            name: Lane(
-                name,
-                model,
-                [Replica(name, model, endpoint, config.limits, caches.get(name)) for endpoint in self._endpoints],
-                budget=self.budget,
-                lock=self._lock,
-                spawn=self._spawn,
-                settle=self._settle,
-            )
-            for name, model in config.models.items()
-        }
+        largest_answer = largest_request(config.limits) // COPIES
+        self._endpoints = [Endpoint(url, config.triton, shared_bytes, largest_answer) for url in config.triton.url]
+        shared = Shared(self.budget, self._lock, self._spawn, self._settle)
+        self.models = {name: Model(name, config, self._endpoints, shared) for name in config.models}
+        self.lanes = {name: model.default for name, model in self.models.items()}
+        """For each model, the lane of requests that name no version."""
+        self.outages = Outages(self.models, self._courier, config.limits.outage_grace, shared)
 
-    def start(self, neighbours: Mapping[str, Collection[str]] = {}) -> None:
+    def start(self, *, may_evict: bool = False) -> None:
         """Raises `SetupError` for a model that is configured wrongly; one that Triton lacks is only an outage.
 
-        `neighbours` names, for each model, the others whose requests are held up when its share of memory is full.
+        With `may_evict`, requests that wait for an outage to end can fail for the sake of others; see `outages`.
         """
         for name, model in self._config.models.items():
             try:
@@ -72,16 +66,16 @@ class Pipeline:
             except SetupError as error:
                 raise SetupError(f"models.{name}.{error}") from error
         checks = [self._threads.submit(check_access, endpoint, self._config.triton) for endpoint in self._endpoints]
-        probes = [self._threads.submit(lane.probe, r) for lane in self.lanes.values() for r in lane.replicas]
+        probes = [self._threads.submit(lane.probe, r) for lane in self._all_lanes() for r in lane.replicas]
         for check in checks:
             check.result()
         if errors := [misfit for probe in probes if (misfit := probe.result())]:
             raise SetupError("\n".join(dict.fromkeys(map(str, errors))))
         for endpoint in self._endpoints:
-            self._spawn(partial(watch_server, endpoint, self.lanes.values(), self._closed))
-        beside = {lane: [self.lanes[other] for other in neighbours.get(name, ())] for name, lane in self.lanes.items()}
-        grace, has_room = self._config.limits.outage_grace, partial(self.has_room, ample=True)
-        self._spawn(partial(watch_queues, beside, grace, has_room, self._closed))
+            self._spawn(partial(self._watch_server, endpoint))
+        self._spawn(self._watch_queues)
+        if may_evict:
+            self._spawn(partial(self.outages.watch, self._closed))
 
     def submit(self, model: str, jobs: list[Job], sink: Sink) -> None:
         """Queues `jobs` for `model`. Those that have an outcome already are only counted against the budget."""
@@ -93,8 +87,7 @@ class Pipeline:
         with self._lock:
             self.budget.requests.add(model, size_of(jobs))
             if fresh:
-                self.lanes[model].waiting.add(fresh)
-                self.lanes[model].dispatch()
+                self.models[model].add(fresh)
 
     def gather(self, models: Collection[str]) -> None:
         """Until the next call, which must come soon, `models` may wait to fill their batches.
@@ -104,13 +97,14 @@ class Pipeline:
         """
         with self._lock:
             for name in self._gathering.symmetric_difference(models):
-                self.lanes[name].is_gathering = name in models
-                self.lanes[name].dispatch()
+                for lane in self.models[name].lanes:
+                    lane.is_gathering = name in models
+                    lane.dispatch()
             self._gathering = set(models)
 
     def set_blocking(self, models: Collection[str]) -> None:
         """Until the next call, finished replies of other models wait for requests to `models`."""
-        self._blocking = set(models)
+        self.outages.blocking = set(models)
 
     def spill(self, job: Job) -> None:
         """Moves a finished job's output to the store, and then hands the job to its sink again. Needs `can_spill`."""
@@ -122,15 +116,14 @@ class Pipeline:
             self._allowance.release(jobs)
             for model, own in by_model(jobs).items():
                 self.budget.requests.add(model, -size_of(own))
-                self.budget.outcomes.add(model, -outcome_size_of(own))
                 if model:
-                    self.lanes[model].dispatch()
+                    self.models[model].release_outcomes(own)
             self._lock.notify_all()
 
     def withdraw(self, condition: Callable[[Job], bool]) -> None:
         """Drops the waiting jobs that meet `condition`. Those under way still reach their sink."""
         with self._lock:
-            for lane in self.lanes.values():
+            for lane in self._all_lanes():
                 self.release(lane.waiting.remove(condition))
         self._courier.withdraw(condition, self.release)
 
@@ -145,28 +138,52 @@ class Pipeline:
 
         Not for long: it must also find the bad requests and the deadlines that lie behind a slow model.
         """
-        lanes = self.lanes.values()
+        models, lanes = self.models.values(), self.lanes.values()
         with self._lock:
-            self._lock.wait_for(lambda: not all(lane.is_stocked for lane in lanes), 0.25)
+            self._lock.wait_for(lambda: not all(model.is_stocked for model in models), 0.25)
             if len(self._gathering) > 1:
                 self._lock.wait_for(lambda: all(not lane.busy or lane.is_stocked for lane in lanes), 0.05)
 
     def drain(self, timeout: float) -> None:
         """Starts no more batches, and waits for those under way."""
         with self._lock:
-            for lane in self.lanes.values():
+            for lane in self._all_lanes():
                 lane.is_draining = True
-            if not self._lock.wait_for(lambda: not any(lane.busy for lane in self.lanes.values()), timeout):
+            if not self._lock.wait_for(lambda: not any(lane.busy for lane in self._all_lanes()), timeout):
                 log.warning("Batches still under way after `limits.drain` are left to the next worker")
 
     def close(self) -> None:
         self._closed.set()
-        for lane in self.lanes.values():
+        for lane in self._all_lanes():
             lane.is_draining = True  # Its calls are about to be cancelled, which is no fault of Triton's.
         self._courier.close()
         for endpoint in self._endpoints:
             endpoint.close()
         self._threads.shutdown(wait=False)
+
+    def _all_lanes(self) -> list[Lane]:
+        return [lane for model in self.models.values() for lane in model.lanes]
+
+    def _watch_server(self, endpoint: Endpoint) -> None:
+        """Brings lanes back up. A version that only callers name is looked for only while they do."""
+        while not self._closed.wait(_PROBE_SECONDS):
+            lanes = [n for m in self.models.values() for n in m.lanes if n in m.configured or n.waiting or n.busy]
+            replicas = [(lane, replica) for lane in lanes for replica in lane.replicas if replica.endpoint is endpoint]
+            if any(replica.busy or replica.problem for _, replica in replicas):
+                endpoint.abandon_if_hung()
+            for lane, replica in replicas:
+                if replica.problem:
+                    lane.probe(replica)
+
+    def _watch_queues(self) -> None:
+        while not self._closed.wait(_PROBE_SECONDS):
+            for model in self.models.values():
+                waiting = [lane for lane in model.lanes if lane.waiting]
+                for lane in waiting:
+                    lane.expire()
+                    lane.retry()
+                if not set(waiting).issubset(model.configured):
+                    self._spawn(model.sort)
 
     def _spawn(self, work: Callable[[], None]) -> None:
         if not self._closed.is_set():
@@ -184,6 +201,4 @@ class Pipeline:
     def _resume(self, job: Job) -> None:
         if job.outcome is not None:
             return self._settle([job])
-        with self._lock:
-            self.lanes[job.model].waiting.put_back([job])
-            self.lanes[job.model].dispatch()
+        self.models[job.model].lane_for(job.request.version).resume([job])

@@ -1,23 +1,26 @@
-"""One model on one Triton server: its versions, their signatures, and whether it is up."""
+"""One version of a model on one Triton server: its signature, its codec, and whether it is up."""
 
+import random
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 
-from msgspec.structs import replace
 from tritonclient.grpc import service_pb2
 
 from inferstream.codecs import Codec, make_codec
 from inferstream.errors import SetupError
-from inferstream.pipeline.blame import Judge
+from inferstream.pipeline.budget import Pool
 from inferstream.pipeline.cache import ResultCache
+from inferstream.pipeline.faults import Fail, FaultIsolator, Health, Probe, Run, Setback, Wait
 from inferstream.pipeline.runner import Runner
-from inferstream.schemas.columns import group
+from inferstream.pipeline.slot import Slot
+from inferstream.pipeline.witness import Witness
 from inferstream.schemas.config import Limits
 from inferstream.schemas.job import Job
-from inferstream.schemas.messages import Failure, Rejected
+from inferstream.schemas.messages import Failure
 from inferstream.schemas.model_config import ModelConfig
-from inferstream.schemas.names import quote
+from inferstream.schemas.signature import Signature
 from inferstream.triton.endpoint import Endpoint, Target
 from inferstream.triton.errors import TritonError, Unavailable
 
@@ -25,44 +28,59 @@ _TRUSTED_SECONDS = 2.0
 """How long a signature is used before Triton is asked for it again."""
 _TRUSTED_TO_REJECT_SECONDS = 0.1
 
+_one_dangerous_run = threading.Lock()  # across models, or one's crash would count against the other's request
+
 
 class Replica:
     def __init__(
-        self, name: str, config: ModelConfig, endpoint: Endpoint, limits: Limits, cache: ResultCache | None = None
+        self,
+        name: str,
+        config: ModelConfig,
+        endpoint: Endpoint,
+        limits: Limits,
+        cache: ResultCache | None = None,
+        witness: Witness | None = None,
     ) -> None:
         self.name, self.endpoint = name, endpoint
         self.problem: str | None = "not yet reached"
         """Why it cannot be called, or None if it can."""
         self.busy = 0
         self._config, self._limits, self._cache = config, limits, cache
+        self._witness = witness or Witness(name, Pool(0))
         self._triton_name = config.triton_model or name
-        self._default_version = "" if config.version is None else str(config.version)
-        self._judges: dict[str, Judge] = {}
+        self._version = "" if config.version is None else str(config.version)
+        self._isolator = FaultIsolator[Job](limits.outage_grace, time.monotonic)
+        self._runner: Runner | None = None
         self._loading = threading.Lock()
 
     @property
     def codec(self) -> Codec:
-        """The codec of the default version. There is one from the first time that the replica is up."""
-        return self._judges[self._default_version].runner.codec
+        """There is one from the first time that the replica is up."""
+        assert self._runner
+        return self._runner.codec
 
     def probe(self) -> None:
         """Raises `TritonError` unless the model is ready, and `SetupError` if its codec cannot serve it."""
-        if not self.endpoint.is_ready(self._triton_name, self._default_version):
-            version = f"version {self._default_version} of " if self._default_version else ""
+        if not self.endpoint.is_ready(self._triton_name, self._version):
+            version = f"version {self._version} of " if self._version else ""
             raise Unavailable(f"Triton has not loaded {version}{self._triton_name!r}")
-        self._judge(self._default_version, 0)
+        self._current_runner(0)
         if self._config.sha256:
             self.identify()
 
+    def loaded_versions(self) -> list[str]:
+        """Those of the whole model. Raises `TritonError` if there is none."""
+        return list(
+            self.endpoint.rpc("ModelMetadata", service_pb2.ModelMetadataRequest(name=self._triton_name)).versions
+        )
+
     def identify(self) -> tuple[str, str | None]:
-        """The version that answers by default, and the hash that its build left in the configuration Triton has loaded.
+        """The version that answers, and the hash that its build left in the configuration that Triton has loaded.
 
         Raises `TritonError`, or `SetupError` if that hash is not the table's.
         """
-        name, version, claimed = self._triton_name, self._default_version, self._config.sha256
-        if not version:
-            loaded = self.endpoint.rpc("ModelMetadata", service_pb2.ModelMetadataRequest(name=name)).versions
-            version = max(loaded, key=int)
+        name, claimed = self._triton_name, self._config.sha256
+        version = self._version or max(self.loaded_versions(), key=int)
         config = self.endpoint.rpc("ModelConfig", service_pb2.ModelConfigRequest(name=name, version=version)).config
         recorded = config.parameters[f"inferstream.sha256.{version}"].string_value or None
         if claimed and recorded not in (None, claimed):
@@ -74,102 +92,101 @@ class Replica:
 
     def is_ready(self) -> bool:
         with suppress(TritonError):
-            return not self.problem and self.endpoint.is_ready(self._triton_name, self._default_version)
+            return not self.problem and self.endpoint.is_ready(self._triton_name, self._version)
         return False
 
-    def is_healthy(self) -> bool:
-        """Whether it would answer a request now, which a sick server that reports ready would not."""
-        return self.is_ready() and self._judges[self._default_version].works() is not False
+    def health(self, slot: Slot) -> Health:
+        """It makes a call, which may hang."""
+        return self._runner.probe(slot) if self._runner and not self.problem else Health.DOWN
 
-    def serve(self, jobs: list[Job]) -> None:
-        """Gives each job an outcome, unless it waits for content. Raises `TritonError` if some must be tried again."""
-        for version, own in self._by_version(jobs).items():
-            try:
-                if self._config.sha256 and any(map(_is_by_hash, {job.request.model for job in own})):
-                    self._serve_pinned(version, own)
-                else:
-                    self._serve(version, own)
-            except Rejected as rejection:
-                for job in own:
-                    job.outcome = rejection.failure
-
-    def _by_version(self, jobs: list[Job]) -> dict[str, list[Job]]:
-        default = self._default_version
-        return group(
-            jobs, [default if job.request.version is None else str(job.request.version) or default for job in jobs]
-        )
-
-    def _serve_pinned(self, version: str, jobs: list[Job]) -> None:
-        """Weights can be replaced at any moment, so the answers stand only if they were right before and after."""
-        self._confirm_weights(jobs)
+    def serve(self, jobs: list[Job], slot: Slot) -> Wait | None:
+        """Gives each job an outcome, unless it lacks content or `slot` is full. Or it says why some must wait."""
+        is_pinned = self._config.sha256 and any(map(_is_by_hash, {job.request.model for job in jobs}))
         try:
-            self._serve(version, jobs)
-        finally:
-            self._confirm_weights(jobs)
-
-    def _confirm_weights(self, jobs: list[Job]) -> None:
-        try:
-            self.identify()
-        except (SetupError, TritonError) as error:
-            for job in jobs:
+            # Weights can be replaced at any moment, so the answers stand only if they were right before and after.
+            if is_pinned:
+                self.identify()
+            wait = self._serve(jobs, slot)
+            if is_pinned:
+                self.identify()
+        except (SetupError, TritonError):
+            for job in jobs if is_pinned else ():
                 job.outcome = None
-            raise Unavailable(str(error)) from None
+            return Wait(Health.DOWN)
+        return wait
 
-    def _serve(self, version: str, jobs: list[Job]) -> None:
-        judge = self._find(version, _TRUSTED_SECONDS)
-        if self._cache:
-            self._cache.serve(judge.runner, jobs, judge.serve)
-        else:
-            judge.serve(jobs)
+    def _serve(self, jobs: list[Job], slot: Slot) -> Wait | None:
+        runner = self._current_runner(_TRUSTED_SECONDS)
+        run = partial(self._follow_isolator, runner, slot)
+        wait = self._cache.serve(runner, jobs, run) if self._cache else run(jobs)
         rejected = [job for job in jobs if type(job.outcome) is Failure and job.outcome.code == "invalid_input"]
         if not rejected:
-            return None
+            return wait
         # They may be right for a model that has been loaded since.
         outcomes = [job.outcome for job in rejected]
         for job in rejected:
             job.outcome = None
-        current = self._find(version, _TRUSTED_TO_REJECT_SECONDS)
-        if current is not judge:
-            return current.serve(rejected)
+        current = self._current_runner(_TRUSTED_TO_REJECT_SECONDS)
+        if current is not runner:
+            return self._follow_isolator(current, slot, rejected) or wait
         for job, outcome in zip(rejected, outcomes, strict=True):
             job.outcome = outcome
+        return wait
 
-    def _find(self, version: str, max_age: float) -> Judge:
-        """The judge of `version`. That the default one cannot be served is an outage; that another cannot is not."""
-        is_default = version == self._default_version
-        missing = Rejected("unknown_model", f"model {self.name!r} has no version {quote(version)} loaded")
-        if not (is_default or (version.isascii() and version.isdigit() and len(version) < 19)):
-            raise missing
-        try:
-            return self._judge(version, max_age)
-        except SetupError as error:
-            raise (Unavailable(str(error)) if is_default else Rejected("unknown_model", str(error))) from None
-        except TritonError:
-            is_ready = self.endpoint.is_ready
-            if not is_default and is_ready(self._triton_name) and not is_ready(self._triton_name, version):
-                raise missing from None
-            raise
-
-    def _judge(self, version: str, max_age: float) -> Judge:
-        judge = self._judges.get(version)
-        if judge and time.monotonic() - judge.runner.checked_at < max_age:
-            return judge
-        signature = self.endpoint.signature(self._triton_name, version)
-        with self._loading:
-            judge = self._judges.get(version)
-            if judge and judge.runner.target.signature == signature:
-                judge.runner.checked_at = time.monotonic()
-                return judge
-            bounded = replace(signature, profiles=tuple(self._config.bounds) or signature.profiles)
+    def _follow_isolator(self, runner: Runner, slot: Slot, jobs: list[Job]) -> Wait | None:
+        steps = self._isolator.serve(jobs)
+        result: list[Setback[Job]] | Health | None = None
+        while True:
             try:
-                codec = make_codec(self._config, bounded, self._limits)
-            except SetupError as error:
-                raise type(error)(f"models.{self.name}: {error}") from error
-            wanted = {spec.name for spec in codec.model.outputs}
-            outputs = tuple(spec for spec in signature.outputs if spec.name in wanted)
-            target = Target(self._triton_name, version, signature, outputs, codec.class_counts, self._config.timeout)
-            judge = self._judges[version] = Judge(Runner(self.name, self.endpoint, target, codec))
-            return judge
+                step, result = steps.send(result), None
+            except StopIteration:
+                return None
+            match step:
+                case Run() if slot.is_full:
+                    return None
+                case Run():
+                    result = _run(step, runner, slot)
+                case Probe():
+                    result = runner.probe(slot)
+                case Fail():
+                    step.row.outcome = step.failure
+                case Wait():
+                    return step
+
+    def _current_runner(self, max_age: float) -> Runner:
+        if self._runner and time.monotonic() - self._runner.checked_at < max_age:
+            return self._runner
+        signature = self.endpoint.signature(self._triton_name, self._version)
+        with self._loading:
+            if self._runner and self._runner.target.signature == signature:
+                self._runner.checked_at = time.monotonic()
+            else:
+                self._runner = self._make_runner(signature)
+            return self._runner
+
+    def _make_runner(self, signature: Signature) -> Runner:
+        try:
+            codec = make_codec(self._config, signature.within(self._config.bounds), self._limits)
+        except SetupError as error:
+            raise type(error)(f"models.{self.name}: {error}") from error
+        wanted = {spec.name for spec in codec.model.outputs}
+        outputs = tuple(spec for spec in signature.outputs if spec.name in wanted)
+        target = Target(self._triton_name, self._version, signature, outputs, codec.class_counts, self._config.timeout)
+        return Runner(self.name, self.endpoint, target, codec, self._witness, self._isolator.answered)
+
+
+def _run(step: Run[Job], runner: Runner, slot: Slot) -> list[Setback[Job]]:
+    is_alone = step.is_dangerous and _one_dangerous_run.acquire(timeout=5)  # A model that hangs may not hold up others.
+    try:
+        began = time.monotonic()
+        setbacks = runner.run(step.rows, slot)
+    finally:
+        if is_alone:
+            _one_dangerous_run.release()
+    if setbacks and len(step.rows) == 1:
+        # Triton's batcher may have joined it with another caller's bad request. Tries in step would be joined again.
+        time.sleep(random.uniform(0, min(time.monotonic() - began, 0.1)))
+    return setbacks
 
 
 def _is_by_hash(model: str | None) -> bool:

@@ -16,7 +16,9 @@ from msgspec.structs import replace
 from inferstream.codecs.compare import array_of
 from inferstream.errors import SetupError
 from inferstream.formats.base import source_of
+from inferstream.schemas.config import Limits
 from inferstream.schemas.encoding import DECODE, ENCODE, encoding_output
+from inferstream.schemas.footprint import check_output_size, largest_unchecked
 from inferstream.schemas.job import Job
 from inferstream.schemas.messages import Failure, Rejected, Source
 from inferstream.schemas.outputs import Embedding
@@ -54,8 +56,8 @@ class _Line(Struct, gc=False):
 class JsonLines(Output):
     """Appends a line for each reply to a file, or to standard output for the path `-`."""
 
-    def __init__(self, path: Path, *, is_new: bool) -> None:
-        self._path, self._is_file = path, False
+    def __init__(self, path: Path, limits: Limits, *, is_new: bool) -> None:
+        self._path, self._limits, self._is_file = path, limits, False
         with writing(self._path):
             self._file = sys.stdout.buffer if str(path) == "-" else path.open("ab")
             if str(path) != "-" and path.is_file():
@@ -64,7 +66,7 @@ class JsonLines(Output):
 
     def answer(self, jobs: list[Job]) -> None:
         with writing(self._path):
-            self._file.write(b"\n".join([*map(_line, jobs), b""]))
+            self._file.writelines(_line(job, self._limits) + b"\n" for job in jobs)
 
     def flush(self, *_: Any) -> None:
         with writing(self._path):
@@ -97,18 +99,20 @@ def writing(path: Path) -> Iterator[None]:
         raise SetupError(f"cannot write {path}: {error.strerror}") from error
 
 
-def _line(job: Job) -> bytes:
+def _line(job: Job, limits: Limits) -> bytes:
     request, key = job.request, job.key
     line = _Line(request.id, "ok", job.model or request.model, key and json_bytes(key), source_of(job.record))
     if request.meta:
         line.meta = for_json(DECODE[job.is_json](request.meta)) if not job.is_json else _on_one_line(request.meta)
-    if failure := failure_of(job):
-        line.status, line.error = "error", failure
-    elif is_tombstone(job):
-        line.status = "tombstone"
-    else:
-        line.version, line.output = job.version, job.outcome if job.is_json else with_lists(job.outcome)
     try:
+        if failure := failure_of(job):
+            line.status, line.error = "error", failure
+        elif is_tombstone(job):
+            line.status = "tombstone"
+        else:
+            if job.outcome_size > largest_unchecked(limits):
+                check_output_size(job.outcome, True, limits)
+            line.version, line.output = job.version, job.outcome if job.is_json else with_lists(job.outcome)
         with encoding_output():
             return ENCODE[True](line)
     except Rejected as rejection:

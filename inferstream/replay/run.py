@@ -52,7 +52,7 @@ def check_models(config: Config, *, are_named: bool) -> None:
     pipeline = Pipeline(config, lambda error: None)
     try:
         pipeline.start()
-        problems = [lane.problem for lane in pipeline.lanes.values()]
+        problems = [model.problem for model in pipeline.models.values()]
         if any(problems) and (are_named or all(problems)):
             raise SetupError(f"cannot run the replay on Triton at {next(filter(None, problems))}")
     finally:

@@ -5,6 +5,7 @@ import gc
 import platform
 
 from inferstream.runtime.affinity import keep_threads_together
+from inferstream.runtime.garbage import collect_when_large
 from inferstream.runtime.huge_pages import use_huge_pages
 from inferstream.schemas.config import Config
 from inferstream.schemas.units import MiB
@@ -22,11 +23,12 @@ def tune(config: Config, *, has_siblings: bool = False) -> None:
     # The hot path makes no cycles. Collections would only walk the libraries and each batch, over and over.
     gc.freeze()
     gc.set_threshold(100_000)
+    collect_when_large(config.limits.memory)
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         # By default each large buffer is mapped, faulted in page by page and unmapped, which doubles an image's cost.
-        mallopt(_M_MMAP_THRESHOLD, 32 * MiB)
-        mallopt(_M_TRIM_THRESHOLD, 64 * MiB)
+        mallopt(_M_MMAP_THRESHOLD, min(32 * MiB, config.limits.memory // 16))
+        mallopt(_M_TRIM_THRESHOLD, min(64 * MiB, config.limits.memory // 8))
         # With one arena, what a thread frees is of use to the others, so that none keeps a peak of its own. But small
         # requests are a tenth slower if they share it with Kafka's threads.
         mallopt(_M_ARENA_MAX, 4 if is_bound_by_python else 1)

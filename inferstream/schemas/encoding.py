@@ -40,6 +40,8 @@ def encoding_output() -> Iterator[None]:
     """Raises `Rejected` for whatever goes wrong inside, since a user's codec may return any object."""
     try:
         yield
+    except Rejected:
+        raise
     except Exception as error:
         raise Rejected("invalid_output", f"the output cannot be encoded: {error}") from None
 

@@ -11,10 +11,15 @@ import numpy as np
 
 from inferstream.schemas.config import Limits
 from inferstream.schemas.messages import Rejected
+from inferstream.schemas.tensor import DTYPES, Tensor
 from inferstream.schemas.units import MiB
 
 VALUE_BYTES = 64
 """What a value in a list takes: its object, and its places in the lists and arrays that it passes through."""
+LISTED_BYTES = 32
+"""What a number takes in an output that waits to be written as JSON."""
+COPIES = 3
+"""How often a tensor exists at once on its way to or from Triton: as received, as parsed, and stacked or shared out."""
 
 _STEP = 1024
 # Any MessagePack value of a known length, or the head of an array or map, whose contents follow as further values.
@@ -34,9 +39,14 @@ _LENGTH_BYTES = {0xC4: 1, 0xC5: 2, 0xC6: 4, 0xC7: 1, 0xC8: 2, 0xC9: 4, 0xD9: 1, 
 """The other values: bytes, extensions and long texts, with the size of the length that they begin with."""
 
 
+def largest_request(limits: Limits) -> int:
+    """The most memory that one step of one request may take."""
+    return limits.memory // 2
+
+
 def check_size(what: str, size: int, limits: Limits) -> None:
     """Raises `Rejected` if `what` would take `size` bytes, and that is more than one request may."""
-    if size > limits.memory // 2:
+    if size > largest_request(limits):
         raise too_large(f"{what} would take at least {size // MiB} MiB", limits)
 
 
@@ -44,27 +54,41 @@ def too_large(reason: str, limits: Limits) -> Rejected:
     return Rejected("too_large", f"{reason}, which is too much for a `limits.memory` of {limits.memory}")
 
 
+def largest_unchecked(limits: Limits) -> int:
+    """The size of a record that is harmless, whatever it holds."""
+    return limits.memory // 32 // VALUE_BYTES
+
+
 def check_parse_size(encoded: Any, is_json: bool, limits: Limits) -> int:
     """Raises `Rejected` if JSON or MessagePack has too many values to parse. Returns about how much they will take."""
-    if len(encoded) * VALUE_BYTES <= limits.memory // 32:
+    if len(encoded) <= largest_unchecked(limits):
         return 0
     data = memoryview(encoded)
-    values = _count_json(data) if is_json else _count_msgpack(data, limits.memory // 2 // VALUE_BYTES)
-    if values * VALUE_BYTES > limits.memory // 2:
-        raise too_large(f"the request has over {limits.memory // 2 // VALUE_BYTES} values in lists and maps", limits)
+    values = _count_json(data) if is_json else _count_msgpack(data, largest_request(limits) // VALUE_BYTES)
+    if values * VALUE_BYTES > largest_request(limits):
+        raise too_large(
+            f"the request has over {largest_request(limits) // VALUE_BYTES} values in lists and maps", limits
+        )
     return values * VALUE_BYTES
 
 
-def encoded_size(output: Any, is_json: bool) -> int:
-    """About how much the arrays in a request's `output` take while they are being encoded."""
+def check_output_size(output: Any, is_json: bool, limits: Limits) -> None:
+    """Raises `Rejected` if the arrays in a request's `output` would take too much while they are being encoded."""
+    check_size(f"writing the output as {'JSON' if is_json else 'bytes'}", _encoded_size(output, is_json), limits)
+
+
+def _encoded_size(output: Any, is_json: bool) -> int:
+    if isinstance(output, Tensor) and isinstance(output.data, bytes):
+        output = np.frombuffer(output.data, DTYPES[output.datatype])
     if isinstance(output, np.ndarray):
-        return output.size * VALUE_BYTES if is_json or output.dtype == object else 2 * output.nbytes
+        # In JSON each number is an object and then text, but Python shares the objects of small ones.
+        return output.size * (24 if output.itemsize == 1 else 96) if is_json else 4 * output.nbytes
     if isinstance(output, msgspec.Struct):
         output = msgspec.structs.astuple(output)
     elif isinstance(output, dict):
         output = list(output.values())
     is_nested = isinstance(output, list | tuple) and output and not isinstance(output[0], int | float)
-    return sum(encoded_size(part, is_json) for part in output) if is_nested else 0
+    return sum(_encoded_size(part, is_json) for part in output) if is_nested else 0
 
 
 def _count_json(data: memoryview) -> int:

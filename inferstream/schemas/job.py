@@ -1,5 +1,7 @@
 """A request on its way through the worker."""
 
+from enum import Enum
+from math import inf
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -35,6 +37,22 @@ class Sink(Protocol):
         """Takes a piece of a streamed result."""
 
 
+class History(Struct, gc=False):
+    """What is known of a request that has been in a failed call; see `pipeline.faults`. Times are monotonic."""
+
+    fault: Enum | None = None
+    """How it last failed alone."""
+    tries: int = 0
+    """How often it has failed alone in that way, with the model at work in between."""
+    failing_since: float = inf
+    failed_at: float = -inf
+    crashes: int = 0
+    """How often a working model went down while it was under way."""
+    crashed_since: float = inf
+    refusals: int = 0
+    """How often a full queue turned it away."""
+
+
 class Job(Struct, gc=False, eq=False):
     """The only object made for each request. The garbage collector does not see it, so it may stay in no cycle."""
 
@@ -64,14 +82,17 @@ class Job(Struct, gc=False, eq=False):
     """What it refers to by hash or URL; None stands for content that is yet to be fetched."""
     is_spilled: bool = False
     """Whether its output has been sent to the store, or must never be, since its format could not refer to it."""
-    strikes: int = 0
-    """How often Triton went down while it was being run."""
+    history: History | None = None
     sink: Any = None
 
     # Set by the ledger.
     track: Any = None
     is_held: bool = False
     """Whether it is finished and waits in the ledger for an earlier request."""
+
+    @property
+    def lacks_content(self) -> bool:
+        return self.content is not None and None in self.content.values()
 
 
 def by_model(jobs: list[Job]) -> dict[str, list[Job]]:

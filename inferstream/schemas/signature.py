@@ -1,10 +1,13 @@
 """What a model takes and returns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import prod
 
 from msgspec import Struct
 from msgspec.structs import replace
+
+from inferstream.errors import SetupError
+from inferstream.schemas.names import unknown
 
 Shape = tuple[int, ...]
 
@@ -74,6 +77,16 @@ class Signature(Struct, frozen=True):
                 for profile in self.profiles
             ),
         )
+
+    def within(self, profiles: Sequence[dict[str, Bounds]]) -> "Signature":
+        """With these profiles in place of its own, if any. Raises `SetupError` for bounds that could never apply."""
+        inputs = {spec.name: spec for spec in self.inputs}
+        for name, bounds in (entry for profile in profiles for entry in profile.items()):
+            if name not in inputs:
+                raise SetupError(f"bounds: {unknown('input', name, inputs)}")
+            if len(bounds.min) != len(inputs[name].dims):
+                raise SetupError(f"bounds: {name} needs a size for each axis of {list(inputs[name].dims)}")
+        return replace(self, profiles=tuple(profiles) or self.profiles)
 
     def out_of_bounds(self, shapes: Mapping[str, Shape]) -> str | None:
         """Says why no optimization profile takes a call with these shapes, if none does."""

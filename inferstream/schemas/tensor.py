@@ -46,16 +46,25 @@ def write_tensor(array: Array, is_json: bool) -> Tensor:
     return Tensor(DATATYPES[array.dtype], array.shape, array.ravel().tolist() if is_json else array.tobytes())
 
 
-def read_tensor(value: Any, datatype: str, load: Callable[[str], bytes] | None = None) -> Array:
-    """Reads any form of tensor as `datatype`, or raises a ValueError that says why not. `load` resolves a `ref`."""
+def read_tensor(
+    value: Any,
+    datatype: str,
+    load: Callable[[str], bytes] | None = None,
+    check_cast: Callable[[int], None] = lambda size: None,
+) -> Array:
+    """Reads any form of tensor as `datatype`, or raises a ValueError that says why not.
+
+    `load` resolves a `ref`. `check_cast` is told what an .npy file will take as another datatype, and may raise.
+    """
     if not isinstance(value, dict) or (datatype == "BYTES" and value.keys() == {"base64"}):
         return _from_list(value, datatype)
-    if value.keys() == {"npy"}:
-        return _cast(read_npy(_binary(value["npy"], "npy")), datatype)
-    if value.keys() == {"ref"} and load:
-        if not isinstance(value["ref"], str) or not value["ref"].startswith("sha256:"):
+    if value.keys() == {"npy"} or (value.keys() == {"ref"} and load):
+        if "ref" in value and not (isinstance(value["ref"], str) and value["ref"].startswith("sha256:")):
             raise ValueError("`ref` must be sha256:<hex>")
-        return _cast(read_npy(load(value["ref"])), datatype)
+        array = read_npy(load(value["ref"]) if load and "ref" in value else _binary(value["npy"], "npy"))
+        if array.dtype != DTYPES[datatype]:
+            check_cast(array.size * (48 if datatype == "BYTES" else DTYPES[datatype].itemsize))
+        return _cast(array, datatype)
     try:
         tensor = msgspec.convert(value, Tensor)
     except msgspec.ValidationError as error:

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from inferstream.schemas.encoding import ENCODE
-from inferstream.schemas.tensor import DTYPES, Tensor, write_tensor
+from inferstream.schemas.tensor import DTYPES, Array, Tensor
 from inferstream.store.content import ref_of
 
 _SMALL_PART = 256
@@ -28,11 +28,11 @@ def split(output: Any, is_json: bool) -> tuple[Any, list[bytes]]:
 
     def shrink(part: Any) -> Any:
         if isinstance(part, np.ndarray):
-            part = write_tensor(part, is_json=False) if part.dtype != object and part.nbytes > _SMALL_PART else part
+            return refer(_npy(part)) if part.dtype.kind not in "OSUT" and part.nbytes > _SMALL_PART else part
         if isinstance(part, Tensor):
             # An .npy file of strings would lose their trailing zero bytes.
             is_large = part.datatype != "BYTES" and np.prod(part.shape) * DTYPES[part.datatype].itemsize > _SMALL_PART
-            return refer(_npy(part)) if is_large else part
+            return refer(_npy(_array(part))) if is_large else part
         if isinstance(part, bytes) and len(part) > _SMALL_PART:
             return refer(part)
         if isinstance(part, msgspec.Struct):
@@ -48,9 +48,14 @@ def split(output: Any, is_json: bool) -> tuple[Any, list[bytes]]:
     return refer(ENCODE[is_json](output)), files
 
 
-def _npy(tensor: Tensor) -> bytes:
-    dtype, file = DTYPES[tensor.datatype], io.BytesIO()
+def _array(tensor: Tensor) -> Array:
+    dtype = DTYPES[tensor.datatype]
     array = np.frombuffer(tensor.data, dtype) if isinstance(tensor.data, bytes) else np.array(tensor.data, dtype)
+    return array.reshape(tensor.shape)
+
+
+def _npy(array: Array) -> bytes:
+    file = io.BytesIO()
     # The format has no BF16, and FP32 holds each of its values exactly.
-    np.save(file, array.reshape(tensor.shape).astype(np.float32 if tensor.datatype == "BF16" else dtype, copy=False))
+    np.save(file, np.asarray(array, np.float32 if array.dtype == DTYPES["BF16"] else None, order="C"))
     return file.getvalue()

@@ -44,6 +44,9 @@ class Fetcher:
         self.partitions: dict[PartitionKey, Partition] = {}
         self._connect()
 
+    def another(self) -> "Fetcher":
+        return Fetcher(self._kafka, self._prefetch_bytes)
+
     def start(self, partitions: list[Partition]) -> None:
         """Fetches each from its `position`."""
         self.partitions |= {partition.key: partition for partition in partitions}

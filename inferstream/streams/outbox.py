@@ -20,7 +20,9 @@ from confluent_kafka import KafkaError, Message, TopicPartition
 from inferstream.errors import SetupError
 from inferstream.formats.base import Reply, source_of
 from inferstream.formats.dead_letter import dead_letter
+from inferstream.schemas.config import Limits
 from inferstream.schemas.encoding import encoding_output
+from inferstream.schemas.footprint import check_output_size
 from inferstream.schemas.job import Job
 from inferstream.schemas.messages import Failure, Rejected
 from inferstream.schemas.names import quote
@@ -49,9 +51,9 @@ class _Bounce(NamedTuple):
 class Outbox(Output):
     """The output that writes to Kafka. It waits while the producer is full."""
 
-    def __init__(self, delivery: Delivery, topics: Topics, own_topics: Collection[str]) -> None:
+    def __init__(self, delivery: Delivery, topics: Topics, own_topics: Collection[str], limits: Limits) -> None:
         """`own_topics` are the configured ones. Callers name the others, which may come and go."""
-        self._delivery, self._topics, self._own_topics = delivery, topics, own_topics
+        self._delivery, self._topics, self._own_topics, self._limits = delivery, topics, own_topics, limits
         self.commit_seconds = delivery.commit_seconds
         self._bounces: dict[str, _Bounce] = {}
         self._suspects = Suspects()
@@ -83,9 +85,10 @@ class Outbox(Output):
             self._answer_together(jobs[start : start + _AT_ONCE], usable)
 
     def is_too_large(self, job: Job) -> bool:
-        reply = None
-        with suppress(Rejected), encoding_output():
-            reply = type(job.outcome) is not Failure and job.track.format.result(job)
+        try:
+            reply = None if type(job.outcome) is Failure else self._result(job)
+        except Rejected as rejection:
+            return rejection.failure.code == "too_large"
         if not reply:
             return False
         refusal = self._refusal(reply)
@@ -156,8 +159,7 @@ class Outbox(Output):
         format = job.track.format
         if type(job.outcome) is not Failure:
             try:
-                with encoding_output():
-                    reply = format.result(job)
+                reply = self._result(job)
             except Rejected as rejection:
                 job.outcome = rejection.failure
             else:
@@ -174,6 +176,13 @@ class Outbox(Output):
             self._require(job, format.error(job))
         if format.dead_letters and job.outcome.code != "deadline_exceeded":
             self._require(job, dead_letter(job, format))
+
+    def _result(self, job: Job) -> Reply | None:
+        """Raises `Rejected` for an output that cannot be encoded."""
+        with encoding_output():
+            check_output_size(job.outcome, job.is_json, self._limits)
+            reply: Reply | None = job.track.format.result(job)
+        return reply
 
     def _send(self, job: Job, forms: Iterable[Reply]) -> bool:
         """Sends the first form that its topic will take. If none, the job fails for that reason."""

@@ -17,6 +17,7 @@ from inferstream.pipeline import Pipeline
 from inferstream.schemas.columns import group
 from inferstream.schemas.job import Job, Sink
 from inferstream.streams.fetcher import MOST_RECORDS, Fetcher
+from inferstream.streams.lookahead import Lookahead
 from inferstream.streams.partition import Partition
 from inferstream.streams.tracks import track_name
 from inferstream.streams.watch import ClusterWatch
@@ -49,6 +50,9 @@ class Reader:
         self._orders: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._paused: dict[Partition, Callable[[], bool]] = {}
         """Each with the test of whether it may go on."""
+        self._full: dict[Partition, str] = {}
+        """Those that are paused for want of memory, each with the model that has none."""
+        self._lookahead = Lookahead(pipeline.outages, fetcher.another, self._jobs_of)
         self._is_stopping = False
 
     def open(self, partitions: list[Partition]) -> None:
@@ -72,6 +76,8 @@ class Reader:
             if resumed := [partition for partition, may_go_on in self._paused.items() if may_go_on()]:
                 self._paused = {partition: test for partition, test in self._paused.items() if partition not in resumed}
                 self._start(resumed)
+            self._full = {partition: model for partition, model in self._full.items() if partition in self._paused}
+            self._lookahead.advance(self._full)
             if self._known_moves != self._watch.moves:
                 self._known_moves = self._watch.moves
                 self._fetcher.renew()
@@ -85,6 +91,7 @@ class Reader:
             self._sort(messages)
             if messages:
                 metrics.spent("read", time.perf_counter() - began)
+        self._lookahead.close()
         self._fetcher.close()
 
     def _start(self, partitions: list[Partition]) -> None:
@@ -150,9 +157,14 @@ class Reader:
         for model in {jobs[0].model for _, _, jobs in tracks} - fresh.keys():
             # To pause throws away what was fetched ahead, so a model that is just about to make room is given a moment.
             if not self._pipeline.has_room(model, wait=0 if self._paused else 0.05):
+                self._full[partition] = model
                 return self._pause(partition, partial(self._pipeline.has_room, model, ample=True))
         partition.last_seen = last.offset(), last.timestamp()[1]
         self._advance(partition, position, tracks, fresh)
+
+    def _jobs_of(self, partition: Partition, records: list[Any]) -> list[Job]:
+        tracks = [track for format in partition.formats for track in self._read(partition, format, records)]
+        return [job for _, _, jobs in tracks for job in jobs]
 
     def _read(self, partition: Partition, format: Format, records: list[Any]) -> Tracks:
         jobs = format.read(records)

@@ -5,7 +5,6 @@ Kafka -> reader -> format -> lane -> codec -> Triton -> codec -> ledger -> forma
 
 import logging
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -93,7 +92,7 @@ class Worker:
     def _run(self) -> None:
         kafka = self.config.kafka
         # No caller waits for a bounded run, so a model that is down is waited for, whichever others it holds up.
-        self.pipeline.start({} if self._is_bounded else self._neighbours())
+        self.pipeline.start(may_evict=not self._is_bounded)
         formats = [format for route in self.routes.values() for format in route.formats]
         signatures = {
             n: r.codec.model for n, lane in self.pipeline.lanes.items() for r in lane.replicas if not r.problem
@@ -136,15 +135,12 @@ class Worker:
 
     def _open_outbox(self, topics: Topics, written: set[str], watch: ClusterWatch) -> Outbox:
         kind = ExactlyOnce if self.config.kafka.delivery == "exactly_once" else Delivery
-        return Outbox(kind(self.config.kafka, self.pipeline.budget.unsent, moves=lambda: watch.moves), topics, written)
-
-    def _neighbours(self) -> dict[str, set[str]]:
-        neighbours: dict[str, set[str]] = defaultdict(set)
-        for route in self.routes.values():
-            models = {model for format in route.formats for model in format.models}
-            for model in models:
-                neighbours[model] |= models - {model}
-        return neighbours
+        return Outbox(
+            kind(self.config.kafka, self.pipeline.budget.unsent, moves=lambda: watch.moves),
+            topics,
+            written,
+            self.config.limits,
+        )
 
     def _spawn(self, name: str, work: Callable[[], None]) -> threading.Thread:
         thread = threading.Thread(target=watchdog.guard, args=(self._crash, work), name=name, daemon=True)

@@ -7,10 +7,10 @@ import grpc
 
 from inferstream.schemas.triton_config import TritonConfig, TritonTls
 
+LARGEST_MESSAGE = 2**31 - 1
 _OPTIONS = {
     # gRPC's own limit of 4 MiB is less than one large image.
-    "grpc.max_send_message_length": 2**31 - 1,
-    "grpc.max_receive_message_length": 2**31 - 1,
+    "grpc.max_send_message_length": LARGEST_MESSAGE,
     # Left alone, the wait before reconnecting grows to two minutes.
     "grpc.initial_reconnect_backoff_ms": 200,
     "grpc.min_reconnect_backoff_ms": 3000,  # despite its name, how long connecting may take
@@ -21,9 +21,10 @@ _OPTIONS = {
 }
 
 
-def open_channel(url: str, config: TritonConfig) -> grpc.Channel:
+def open_channel(url: str, config: TritonConfig, largest_answer: int) -> grpc.Channel:
     """Raises `SetupError` if the files for TLS cannot be used."""
     options: list[tuple[str, int | str]] = list(_OPTIONS.items())
+    options.append(("grpc.max_receive_message_length", min(largest_answer, LARGEST_MESSAGE)))
     if tls := config.tls_in_use:
         options += [("grpc.ssl_target_name_override", tls.server_name)] if tls.server_name else []
         return grpc.secure_channel(url, _credentials(tls), options)

@@ -1,7 +1,8 @@
 """One Triton server."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple, Protocol
 
 import grpc
 import numpy as np
@@ -11,8 +12,8 @@ from inferstream.schemas.signature import Signature, TensorSpec
 from inferstream.schemas.tensor import DATATYPES, DTYPES, Array
 from inferstream.schemas.triton_config import TritonConfig
 from inferstream.triton import wire
-from inferstream.triton.channel import open_channel
-from inferstream.triton.errors import BadOutput, TritonError, Unavailable, classify
+from inferstream.triton.channel import LARGEST_MESSAGE, open_channel
+from inferstream.triton.errors import BadOutput, TooLarge, TritonError, Unavailable, classify
 from inferstream.triton.shared_memory import Lease, RegionPool
 
 Tensors = dict[str, Array]
@@ -39,11 +40,25 @@ class Response(NamedTuple):
     outputs: Tensors
 
 
+class Room(Protocol):
+    """The memory for one call's answer, whose size only the model may know."""
+
+    @property
+    def expected(self) -> int:
+        """The size of the model's latest answers."""
+
+    def extend(self, size: int) -> None:
+        """Waits until there is room for an answer of `size` bytes."""
+
+
 class Endpoint:
     """Its methods block, may be called from any thread, and raise only `TritonError`."""
 
-    def __init__(self, url: str, config: TritonConfig, shared_bytes: int = 0) -> None:
-        self.url, self._config = url, config
+    def __init__(
+        self, url: str, config: TritonConfig, shared_bytes: int = 0, largest_answer: int = LARGEST_MESSAGE
+    ) -> None:
+        self.url, self._config, self._largest_answer = url, config, largest_answer
+        self._usual_answer = largest_answer // 8
         # Not through an interceptor: that registers a method on its first call, and crashes if the channel is closed.
         self._headers = tuple((name.lower(), str(value)) for name, value in config.headers.items())
         self._regions = RegionPool(self.rpc, shared_bytes if config.shared_memory else 0)
@@ -69,24 +84,32 @@ class Endpoint:
             self._stub.ServerLive(service_pb2.ServerLiveRequest(), timeout=_QUICK_CALL_SECONDS, metadata=self._headers)
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                hung = self._channel
+                hung = self._channels
                 self._connect()
-                hung.close()
+                for channel in hung:
+                    channel.close()
 
     def lease(self) -> Lease:
         return Lease(self._regions)
 
-    def infer(self, target: Target, inputs: Tensors, lease: Lease, metadata: Metadata = ()) -> Response:
+    def infer(
+        self, target: Target, inputs: Tensors, lease: Lease, metadata: Metadata = (), room: Room | None = None
+    ) -> Response:
         """Runs any number of rows: Triton refuses a call above the model's batch limit rather than split it."""
         limit = target.signature.max_batch
         rows = len(next(iter(inputs.values()))) if limit else 0
         if rows <= limit:
-            return self._infer(target, inputs, rows, lease, metadata)
-        parts = []
+            return self._infer(target, inputs, rows, lease, metadata, room)
+        parts, size = [], 0
         for start in range(0, rows, limit):
             piece = {name: array[start : start + limit] for name, array in inputs.items()}
             with self.lease() as own:
-                version, outputs = self._infer(target, piece, min(limit, rows - start), own, metadata)
+                version, outputs = self._infer(target, piece, min(limit, rows - start), own, metadata, room)
+                size += size_of_tensors(outputs)
+                if size > self._largest_answer:
+                    raise TooLarge(f"the model's answer to the first {start + limit} rows has {size} bytes")
+                if room:
+                    room.extend(min(size * rows // min(start + limit, rows), self._largest_answer))
                 parts.append({name: array.copy() for name, array in outputs.items()})
             target = target._replace(version=version)  # One reply comes from one version.
         try:
@@ -105,7 +128,7 @@ class Endpoint:
         try:
             for message in messages:
                 if message.error_message:
-                    raise classify(grpc.StatusCode.INTERNAL, message.error_message)
+                    raise classify(None, message.error_message)
                 response = message.infer_response
                 if response.outputs:
                     yield Response(response.model_version, wire.read_outputs(response, {}))
@@ -119,18 +142,26 @@ class Endpoint:
 
     def close(self) -> None:
         self._regions.clear()
-        self._channel.close()
+        for channel in self._channels:
+            channel.close()
 
     def _connect(self) -> None:
-        self._channel = channel = open_channel(self.url, self._config)
+        # gRPC refuses an answer above a channel's limit before it takes any memory. A channel connects when it is used.
+        limits = self._largest_answer, self._usual_answer
+        self._channels = channel, _ = [open_channel(self.url, self._config, limit) for limit in limits]
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
-        # These two take requests that are serialized already.
-        self._unary = channel.unary_unary(_SERVICE + "ModelInfer", None, service_pb2.ModelInferResponse.FromString)
+        # These take requests that are serialized already.
+        self._unary, self._limited_unary = (
+            each.unary_unary(_SERVICE + "ModelInfer", None, service_pb2.ModelInferResponse.FromString)
+            for each in self._channels
+        )
         self._stream = channel.stream_stream(
             _SERVICE + "ModelStreamInfer", None, service_pb2.ModelStreamInferResponse.FromString
         )
 
-    def _infer(self, target: Target, inputs: Tensors, rows: int, lease: Lease | None, metadata: Metadata) -> Response:
+    def _infer(
+        self, target: Target, inputs: Tensors, rows: int, lease: Lease | None, metadata: Metadata, room: Room | None
+    ) -> Response:
         request, inline, shared = _request(target), [], {}
         for name, array in inputs.items():
             tensor = request.inputs.add(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)
@@ -142,12 +173,13 @@ class Endpoint:
                 if space is not None and _share(tensor, space, lease):
                     shared[spec.name] = space
         try:
-            response = _call(self._unary, wire.serialize(request, inline), target.timeout, self._headers + metadata)
+            response = self._send(wire.serialize(request, inline), target.timeout, self._headers + metadata, room)
         except TritonError as error:
-            if (shared or len(inline) < len(inputs)) and "shared memory" in str(error):
-                self._regions.clear()  # A server that has restarted knows none of them.
-                return self._infer(target, inputs, rows, None, metadata)
-            raise
+            if not ((shared or len(inline) < len(inputs)) and "shared memory" in str(error)):
+                raise
+            answer = self._infer(target, inputs, rows, None, metadata, room)
+            self._regions.clear()  # So they were the cause: a server that has restarted knows none of them.
+            return answer
         outputs = wire.read_outputs(response, shared)
         for spec in target.outputs:
             if spec.name not in outputs:
@@ -155,6 +187,18 @@ class Endpoint:
             if rows and outputs[spec.name].shape[:1] != (rows,):
                 raise BadOutput(f"output {spec.name!r} has shape {list(outputs[spec.name].shape)} for {rows} rows")
         return Response(response.model_version, {spec.name: outputs[spec.name] for spec in target.outputs})
+
+    def _send(self, request: bytes, timeout: float, metadata: Metadata, room: Room | None) -> Any:
+        """An answer that is far larger than expected is asked for again, once there is room for the largest."""
+        if room and 2 * room.expected < self._usual_answer:
+            with suppress(TooLarge):
+                return _call(self._limited_unary, request, timeout, metadata)
+            room.extend(self._largest_answer)
+        return _call(self._unary, request, timeout, metadata)
+
+
+def size_of_tensors(tensors: Tensors) -> int:
+    return sum(array.nbytes + (sum(map(len, array.flat)) if array.dtype == object else 0) for array in tensors.values())
 
 
 def _call(method: Any, request: Any, timeout: float, metadata: Metadata) -> Any:

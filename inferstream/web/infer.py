@@ -13,6 +13,7 @@ from inferstream.errors import SetupError
 from inferstream.formats.native import NativeFormat
 from inferstream.formats.peers.cortex_http import CortexFormat
 from inferstream.schemas.encoding import ENCODE, encoding_output
+from inferstream.schemas.footprint import check_output_size
 from inferstream.schemas.job import JOB_OVERHEAD, Job
 from inferstream.schemas.messages import ABSENT, Failure, Rejected, Request
 from inferstream.schemas.signature import Signature
@@ -197,6 +198,7 @@ class _Api:
 
     def _encode(self, write: Callable[[Job], bytes | None], job: Job) -> bytes | None:
         with encoding_output():
+            check_output_size(job.outcome, job.is_json, self._config.limits)
             body = write(job)
         if not self.responses.takes(body):
             raise Overloaded

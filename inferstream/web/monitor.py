@@ -12,6 +12,7 @@ from tritonclient.grpc import service_pb2
 
 from inferstream.errors import SetupError
 from inferstream.pipeline.lane import Lane
+from inferstream.pipeline.model import Model
 from inferstream.pipeline.replica import Replica
 from inferstream.schemas.report import ModelState, Report, Tally
 from inferstream.streams.partition import Partition
@@ -54,7 +55,8 @@ class Monitor:
         self.worker, self.seat = worker, seat
         self.is_stopping = False
         self._lag = LagMeter(worker.config.kafka, worker.config.topics.replies)
-        replicas = [replica for lane in worker.pipeline.lanes.values() for replica in lane.replicas]
+        lanes = [lane for model in worker.pipeline.models.values() for lane in model.configured]
+        replicas = [replica for lane in lanes for replica in lane.replicas]
         self._servers = {
             endpoint: ServerWatch(endpoint, [replica for replica in replicas if replica.endpoint is endpoint])
             for endpoint in dict.fromkeys(replica.endpoint for replica in replicas)
@@ -91,12 +93,9 @@ class Monitor:
         return [*reasons, *(f"process {number} is starting" for number in sorted(absent))]
 
     def report(self) -> Report:
-        lanes, budget, partitions = self.worker.pipeline.lanes, self.worker.pipeline.budget, self._partitions()
-        configs, ages = self.worker.config.models, oldest_by_model(partitions)
-        models = {
-            name: ModelState(configs[name].task, self._problem(lane), len(lane.waiting), lane.busy, ages.get(name, 0))
-            for name, lane in lanes.items()
-        }
+        budget, partitions = self.worker.pipeline.budget, self._partitions()
+        ages = oldest_by_model(partitions)
+        models = {name: self._state(model, ages.get(name, 0)) for name, model in self.worker.pipeline.models.items()}
         pools = {"requests": budget.requests, "work": budget.work, "outcomes": budget.outcomes}
         return Report(
             process=self.seat.number if self.seat else 1,
@@ -113,6 +112,11 @@ class Monitor:
 
     def _partitions(self) -> list[Partition]:
         return list(self.worker.writer.partitions.copy().values()) if self.worker.writer else []
+
+    def _state(self, model: Model, age: float) -> ModelState:
+        problem = next(filter(None, map(self._problem, model.configured)), None)
+        waiting, busy = sum(len(lane.waiting) for lane in model.lanes), sum(lane.busy for lane in model.lanes)
+        return ModelState(self.worker.config.models[model.name].task, problem, waiting, busy, age)
 
     def _problem(self, lane: Lane) -> str | None:
         problems = []

@@ -5,6 +5,7 @@ import zlib
 from itertools import repeat
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -89,3 +90,14 @@ def test_compressed_text_is_not_unpacked_without_end(service):
     text = zlib.compress("🙂".encode() + bytes(1_000_000))
     file = png(1, 1, [b"\0"], chunks=[(b"iTXt", b"key%d\0\1\0\0\0" % n + text) for n in range(60)])
     assert {error["code"] for error in ask_within_limit(service, [file] * 6)} == {"invalid_input"}
+
+
+def test_files_that_grow_when_they_are_converted_do_not_pile_up(triton, deploy):
+    body = 'return {"y": np.float32([[len(file), 0] for file in inputs["x"][:, 0]])}'
+    load_model(triton, "file_size", {"x": ("BYTES", [1])}, {"y": ("FP32", [2])}, body, max_batch=32)
+    table = {"task": "classification", "activation": "none", "triton_model": "file_size"}
+    service = deploy(limits={"memory": "128MiB"}, models={"a": table, "b": table})
+    service.start()
+    noise = np.random.default_rng(0).integers(0, 256, (400, 500, 3), np.uint8)
+    file = saved(Image.fromarray(noise).resize((1800, 1400)), "JPEG", 6, quality=30)
+    assert min(ask_within_limit(service, [file] * 40)) > 10 * len(file)

@@ -12,6 +12,7 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest
 
 from inferstream.errors import SetupError
 from inferstream.replay.outputs import JsonLines
+from inferstream.schemas.config import Limits
 from tests.docs import blocks
 from tests.harness import wait_for
 from tests.replay.kit import call, command, examples, lines, run
@@ -202,7 +203,7 @@ def test_a_resumed_replay_leaves_another_file_alone(tmp_path, text):
     path = tmp_path / "notes.txt"
     path.write_text(text)
     with pytest.raises(SetupError, match="not the output of a replay"):
-        JsonLines(path, is_new=False)
+        JsonLines(path, Limits(), is_new=False)
     assert path.read_text() == text
 
 

@@ -58,12 +58,15 @@ def test_sources_take_turns():
     assert taken == [backlog[:2], calls[:2], backlog[2:4], calls[2:], backlog[4:]]
 
 
-def test_returned_jobs_go_first_and_suspects_last():
+def test_returned_jobs_go_first_and_those_set_aside_only_when_recalled():
     batcher, (suspect, new, returned) = Batcher(), jobs_of([1, 1, 1])
     batcher.set_aside([suspect])
     batcher.add([new])
     batcher.put_back([returned])
-    assert [batcher.take(9, 99, 0, may_start_new=True)[0] for _ in range(3)] == [[returned], [new], [suspect]]
+    assert [batcher.take(9, 99, 0, may_start_new=True)[0] for _ in range(3)] == [[returned], [new], []]
+    batcher.add([new])
+    batcher.recall()
+    assert [batcher.take(9, 99, 0, may_start_new=False)[0] for _ in range(2)] == [[suspect], []]
 
 
 @given(st.lists(st.tuples(st.sampled_from("abcde"), st.floats(-1, 1)), max_size=50))

@@ -54,7 +54,7 @@ def test_a_server_that_fails_everything_or_is_overloaded_is_an_outage(deploy, mo
     model.set("sick")
     send(service, model, range(20))
     service.start(ready=False)
-    wait_for(lambda: len(model.calls()) > 150)  # It has answered nothing yet.
+    wait_for(lambda: len(model.calls()) > 60)  # It has answered nothing yet.
     model.clear("sick")
     service.replies(20)
     for start, state in [(20, "sick"), (40, "busy")]:

@@ -184,10 +184,15 @@ class FileFeed(Feed):
             if input != ImageOrTextInput(text=input.text):
                 raise ValueError("input: give `text` or an image, not both")
             check_length(input.text, self._limits)
-            file, placement = input.text.encode(), None
+            given = file = input.text.encode()
+            placement = None
         else:
-            file, placement = self._convert(Picture(image_file(input, load), self._limits.pixels))
-        return Sample({"file": np.array(file, object).reshape((1,) * len(self._spec.dims))}, placement)
+            given = image_file(input, load)
+            file, placement = self._convert(Picture(given, self._limits.pixels))
+        tensor = np.array(file, object).reshape((1,) * len(self._spec.dims))
+        return Sample(
+            {"file": tensor}, placement, unreserved=0 if file is given else max(len(file) - self.request_bytes, 0)
+        )
 
     def stack(self, samples: list[Sample], allocate: Allocate) -> Tensors:
         return {self._spec.name: np.stack([sample.tensors["file"] for sample in samples])}

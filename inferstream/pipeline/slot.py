@@ -1,0 +1,78 @@
+"""One batch under way: the memory that it holds, and the right to change its jobs."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from inferstream.pipeline.budget import Budget
+from inferstream.schemas.job import Job
+
+_OVERDRAFT_SECONDS = 5
+"""How long a batch that does not fit waits for what is beyond its own lane's control, such as a model that hangs."""
+
+
+class Abandoned(BaseException):
+    """The slot's jobs have been failed while it waited. It is no `Exception`, so that no codec swallows it."""
+
+
+class Slot:
+    """The thread that serves the batch calls it. `release` and `abandon` need the pipeline's lock."""
+
+    def __init__(
+        self, jobs: list[Job], lane: str, estimate: int, share: int, budget: Budget, lock: threading.Condition
+    ) -> None:
+        """Counts `estimate` bytes of work against `lane`. Once the outputs take `share` bytes, the slot is full."""
+        self.jobs = jobs
+        self.produced = 0
+        """The bytes of the outputs so far."""
+        self.responses = 0
+        self._lane, self._estimate, self._share, self._budget, self._lock = lane, estimate, share, budget, lock
+        self._extra = 0
+        self._is_waiting = self._is_abandoned = False
+        self._state_lock = threading.Lock()
+        budget.work.add(lane, estimate)
+
+    @property
+    def is_full(self) -> bool:
+        return self.produced > self._share
+
+    def reserve(self, extra: int) -> None:
+        """Waits until it may hold `extra` bytes above the estimate. One slot at a time may overdraw the pool."""
+        more, budget, began = extra - self._extra, self._budget, time.monotonic()
+        if more <= 0:
+            return
+        with self.waiting(), self._lock:
+            while more > budget.work.room(self._lane) and self not in budget.overdrafts:
+                is_clear = not budget.overdrafts and budget.outcomes.room(self._lane) > 0
+                has_waited = time.monotonic() - began > _OVERDRAFT_SECONDS
+                if is_clear or (has_waited and self._lane not in budget.overdrafts.values()):
+                    budget.overdrafts[self] = self._lane
+                else:
+                    self._lock.wait(0.5)
+            budget.work.add(self._lane, more)
+            self._extra = extra
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Surrounds a wait that may never end, in which the jobs are not changed. Raises `Abandoned` after it."""
+        was_waiting, self._is_waiting = self._is_waiting, True
+        try:
+            yield
+        finally:
+            with self._state_lock:
+                self._is_waiting = was_waiting
+            if self._is_abandoned:
+                raise Abandoned
+
+    def abandon(self) -> list[Job]:
+        """Takes the jobs away if the slot is waiting. Its call goes on, and shows when the model is back."""
+        with self._state_lock:
+            if self._is_abandoned or not self._is_waiting:
+                return []
+            self._is_abandoned = True
+        return self.jobs
+
+    def release(self) -> None:
+        self._budget.work.add(self._lane, -self._estimate - self._extra)
+        self._budget.overdrafts.pop(self, None)
