@@ -8,6 +8,7 @@ on what the model does meanwhile with other requests or with the *witness*, one 
     REFUSED     fail after 3 tries          fail after 3 tries         wait
     FAILED      fail after 25 tries         retryable after the grace  wait
     TEMPORARY   retryable after the grace   retryable after the grace  wait
+    TIMED_OUT   retryable after the grace   as if it went down         wait
     BUSY        retryable after the grace   wait                       wait
 
 - A FAILED try counts only if the model has answered another request since the last one. So a model that fails half of
@@ -56,7 +57,8 @@ class Fault(Enum):
     """The model calls the input invalid, or its answer does not fit the rows."""
     FAILED = auto()
     TEMPORARY = auto()
-    """The call timed out or was cut off, or the model says that it is unavailable."""
+    """The call was cut off, or the model says that it is unavailable."""
+    TIMED_OUT = auto()
     BUSY = auto()
 
 
@@ -69,7 +71,7 @@ class Health(Enum):
     SICK = auto()
     """It is ready, but failed the witness."""
     HUNG = auto()
-    """It is ready, but the witness timed out."""
+    """It is ready, but does not answer."""
     DOWN = auto()
 
 
@@ -166,8 +168,9 @@ class FaultIsolator(Generic[R]):
             if setback.fault is Fault.BUSY and _count_refusal(setback.rows) < _BUSY_TRIES:
                 yield Wait(Health.BUSY)
         faults = {setback.fault for setback in setbacks} - {Fault.LOCAL}
-        if faults and (must_probe or faults & {Fault.TEMPORARY, Fault.BUSY}):
-            yield from self._check_model([row for setback in setbacks for row in setback.rows])
+        if faults and (must_probe or faults - {Fault.FAILED, Fault.REFUSED}):
+            under_way = [row for setback in setbacks for row in setback.rows]
+            yield from self._check_model(under_way, Fault.TIMED_OUT in faults)
         suspects = []
         for setback in setbacks:
             found, middle = [setback], len(setback.rows) // 2
@@ -225,7 +228,7 @@ class FaultIsolator(Generic[R]):
             return None
         return replace(suspect.failure, retryable=True) if self._is_overdue(row) else None
 
-    def _check_model(self, under_way: list[R]) -> Steps[R, None]:
+    def _check_model(self, under_way: list[R], has_timed_out: bool = False) -> Steps[R, None]:
         """Goes on only if the model is not the cause. If it has gone down, the rows `under_way` may be."""
         health = yield Probe()
         for _ in range(_PROBES - 1):
@@ -233,6 +236,8 @@ class FaultIsolator(Generic[R]):
                 health = yield Probe()
                 if health is Health.WORKS:
                     self._doubted_at = self._clock()
+        if health is Health.UNPROVEN and has_timed_out:  # To halve the batch would take one time-out after another.
+            health = Health.HUNG
         if health in (Health.SICK, Health.HUNG, Health.DOWN):
             self._is_down = True
             for row in under_way:

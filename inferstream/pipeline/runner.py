@@ -21,6 +21,8 @@ from inferstream.triton.shared_memory import Lease
 
 log = logging.getLogger(__name__)
 
+_WAITS: dict[type, Fault] = {errors.Busy: Fault.BUSY, errors.TimedOut: Fault.TIMED_OUT}
+
 
 class _Room(NamedTuple):
     """The memory for an answer whose size the signature does not give."""
@@ -51,7 +53,6 @@ class Runner:
         self._model, self._codec_name = model, f"the codec of model {model}"
         self._witness, self._on_answer = witness, on_answer
         self._confirmed_version = target.version
-        self._timed_out_at = 0.0
         self._has_fixed_answers = all(spec.is_fixed for spec in target.outputs)
         self._answer_bytes = 0
 
@@ -91,7 +92,7 @@ class Runner:
         witness = self._witness.copy(signature)
         if witness is None:
             return Health.UNPROVEN
-        produced, began = slot.produced, time.monotonic()
+        produced = slot.produced
         faults = [setback.fault for setback in self.run([witness], slot)]
         slot.produced = produced
         if not faults or Fault.LOCAL in faults:
@@ -99,7 +100,7 @@ class Runner:
         if Fault.BUSY in faults:
             return Health.BUSY
         self._witness.has_failed = True
-        return Health.HUNG if self._timed_out_at > began else Health.SICK
+        return Health.HUNG if Fault.TIMED_OUT in faults else Health.SICK
 
     def _parsable(self, jobs: list[Job], slot: Slot) -> list[Job]:
         """Fails the jobs that would take too much memory to parse, and makes room for the largest of the others."""
@@ -108,7 +109,7 @@ class Runner:
         large = [job for job in jobs if job.size > unchecked]
         for job in large:
             try:
-                check_size("the request", COPIES * job.size, limits)
+                check_size("the copies of the request", (COPIES - 1) * job.size, limits)
                 parts = job.request.input, job.request.params
                 needed = max(needed, sum(check_parse_size(part, job.is_json, limits) for part in parts))
             except Rejected as rejection:
@@ -203,8 +204,6 @@ class Runner:
         if not isinstance(error, TritonError):
             return Setback(jobs, Fault.LOCAL, failure_from(error, "inference_failed"))
         log.debug("A call to model %s failed: %s", self._model, str(error))  # Triton's words may quote an input.
-        if isinstance(error, errors.TimedOut):
-            self._timed_out_at = time.monotonic()
         return Setback(jobs, *self._explain(error))
 
     def _explain(self, error: TritonError) -> tuple[Fault, Failure]:
@@ -217,8 +216,7 @@ class Runner:
             case errors.BadOutput():
                 return Fault.REFUSED, Rejected("invalid_output", reason).failure
             case errors.Unavailable():
-                fault = Fault.BUSY if isinstance(error, errors.Busy) else Fault.TEMPORARY
-                return fault, Rejected("model_unavailable", reason).failure
+                return _WAITS.get(type(error), Fault.TEMPORARY), Rejected("model_unavailable", reason).failure
             case _:
                 return Fault.FAILED, Rejected("inference_failed", reason).failure
 

@@ -16,11 +16,12 @@ FAULTS = {
     "unreadable": Fault.LOCAL,
     "refused": Fault.REFUSED,
     "failing": Fault.FAILED,
-    "slow": Fault.TEMPORARY,
+    "unavailable": Fault.TEMPORARY,
+    "slow": Fault.TIMED_OUT,
     "says busy": Fault.BUSY,
 }
 KINDS = st.sampled_from(["good", "good", "good", *FAULTS, "crashes", "sickens"])
-STATES = {"down": Fault.TEMPORARY, "hung": Fault.TEMPORARY, "sick": Fault.FAILED, "full": Fault.BUSY}
+STATES = {"down": Fault.TEMPORARY, "hung": Fault.TIMED_OUT, "sick": Fault.FAILED, "full": Fault.BUSY}
 
 
 @dataclass(eq=False)
@@ -92,7 +93,7 @@ class Simulation:
         if not (self.has_answered and self.keeps_witness):
             return Health.UNPROVEN
         fault = self.call(Fault.FAILED if self.witness_is_stale else None)
-        return {None: Health.WORKS, Fault.BUSY: Health.BUSY, Fault.TEMPORARY: Health.HUNG}.get(fault, Health.SICK)
+        return {None: Health.WORKS, Fault.BUSY: Health.BUSY, Fault.TIMED_OUT: Health.HUNG}.get(fault, Health.SICK)
 
     def call(self, own_fault):
         self.calls += 1
