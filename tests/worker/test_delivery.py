@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 
 import confluent_kafka
 import msgpack
@@ -161,22 +162,45 @@ def test_a_topic_that_was_made_anew_is_read_from_its_start(deploy, models):
     assert "recreated or cut back" in worker.output()
 
 
+@contextmanager
+def double_of_member(service):
+    """Fences the group's only member, as one of its own requests does if an outage has delayed it."""
+
+    def member():
+        return service.admin.describe_groups([service.name])[service.name]["members"][0]
+
+    first = member()
+    settings = {"bootstrap.servers": service.bootstrap_servers, "partition.assignment.strategy": "cooperative-sticky"}
+    settings |= {"group.id": service.name, "group.instance.id": first["group_instance_id"], "log_level": 0}
+    # In a process of its own, since closing a consumer that has been fenced can hang.
+    program = f"import confluent_kafka as k; c = k.Consumer({settings}); c.subscribe([{service.requests!r}]); input()"
+    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE) as double:
+        try:
+            wait_for(lambda: member()["member_id"] != first["member_id"])
+            yield
+        finally:
+            double.kill()
+
+
+def test_a_worker_that_is_fenced_as_it_stops_does_not_wait_for_a_commit_that_cannot_succeed(deploy, models):
+    model, _ = models
+    service = deploy(kafka={"session_timeout": "30s"}, models={model.name: {}})
+    worker = service.start()
+    service.ask(model.request(1))
+    worker.send_signal(signal.SIGSTOP)
+    with double_of_member(service):
+        worker.send_signal()
+        worker.send_signal(signal.SIGCONT)
+        assert worker.wait_exit() == 0, worker.output()
+
+
 def test_a_worker_that_its_group_fences_joins_again(deploy, models):
     model, _ = models
     service = deploy(models={model.name: {}})
     worker = service.start()
-    (member,) = service.admin.describe_groups([service.name])[service.name]["members"]
-    identity = {"group.id": service.name, "group.instance.id": member["group_instance_id"]}
-    options = {"partition.assignment.strategy": "cooperative-sticky", "enable.auto.commit": False, "log_level": 0}
-    # In a process of its own, since closing a consumer that has been fenced can hang.
-    settings = {"bootstrap.servers": service.bootstrap_servers} | identity | options
-    program = f"import confluent_kafka as k; c = k.Consumer({settings}); c.subscribe([{service.requests!r}]); input()"
-    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE) as double:
-        try:
-            wait_for(lambda: "joining it again" in worker.output())
-            assert results([service.ask(model.request(1))]) == [1]
-        finally:
-            double.kill()
+    with double_of_member(service):
+        wait_for(lambda: "joining it again" in worker.output())
+        assert results([service.ask(model.request(1))]) == [1]
     worker.stop()
     assert (worker.returncode, members(service)) == (0, 0)
 

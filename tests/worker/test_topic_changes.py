@@ -2,7 +2,6 @@
 
 import json
 import random
-import signal
 from contextlib import ExitStack, closing
 
 import msgpack
@@ -189,20 +188,6 @@ def test_more_models_behind_than_a_commit_can_name_repeat_nothing_and_block_noth
 
 def random_text(seed):
     return random.Random(seed).randbytes(90).hex()
-
-
-@pytest.mark.parametrize("protocol", ["classic", "consumer"])
-def test_a_worker_that_was_expelled_unawares_stops_at_once(deploy, models, protocol):
-    """Its commits cannot succeed, however often they are tried."""
-    model, _ = models
-    service = deploy(kafka={"group_protocol": protocol}, models={model.name: {}})
-    worker = service.start()
-    service.ask(model.request(1))
-    worker.send_signal(signal.SIGSTOP)
-    wait_for(lambda: not service.admin.describe_groups([service.name])[service.name]["members"])
-    worker.send_signal()
-    worker.send_signal(signal.SIGCONT)
-    assert worker.wait_exit() == 0, worker.output()
 
 
 def test_brokers_that_all_move_are_followed_and_a_refused_commit_is_no_progress(deploy, models, tmp_path):
