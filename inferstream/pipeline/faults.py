@@ -263,7 +263,10 @@ class FaultIsolator(Generic[R]):
         return self._answered_at > _history(row).failed_at
 
     def _is_overdue(self, row: R) -> bool:
-        return self._clock() >= max(_history(row).failing_since, self._recovered_at) + self._grace
+        """The grace starts again after an outage, but not for ever: a model may keep going down and coming back."""
+        history = _history(row)
+        since = history.failing_since if history.tries >= _TRIES else max(history.failing_since, self._recovered_at)
+        return self._clock() >= since + self._grace
 
     def _is_resting(self, row: R) -> bool:
         has_failed_alone = _history(row).failed_at > self._recovered_at
