@@ -6,8 +6,9 @@ So, for a while, is a login that has been accepted before: brokers refuse those 
 """
 
 import logging
+import threading
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, wait
 from functools import cache
 from typing import Any, TypeVar
@@ -66,6 +67,20 @@ def consumer_options(kafka: KafkaConfig, own: dict[str, Any]) -> dict[str, Any]:
         "isolation.level": "read_committed",
     }
     return client_options(kafka, options | own)
+
+
+def in_background(call: Callable[[], T]) -> Future[T]:
+    """Makes a call that may never return on a thread of its own, which does not keep the process alive."""
+    answer: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            answer.set_result(call())
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return answer
 
 
 def note_accepted(kafka: KafkaConfig) -> None:

@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, Protocol
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer, TopicPartition
@@ -13,7 +14,7 @@ from inferstream.errors import SetupError
 from inferstream.formats.base import Reply
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.schemas.units import KiB
-from inferstream.streams.clients import client_options
+from inferstream.streams.clients import client_options, in_background
 from inferstream.streams.rewind import Rewind as Rewind
 from inferstream.streams.rewind import is_refusal, rewind_for
 from inferstream.telemetry import watchdog
@@ -243,10 +244,10 @@ class ExactlyOnce(Delivery):
 
     def commit(self, offsets: list[TopicPartition], group: Offsets, *, wait: bool) -> None:
         if offsets:
-            producer = self.begin()
+            self.begin()
             # The offsets of a topic that was deleted would be tried for ever.
             patience = _TRANSACTION_TIMEOUT_MS / 1000
-            self._attempt(lambda: producer.send_offsets_to_transaction(offsets, group.metadata(), 5), patience)
+            self._attempt(lambda: self._send_offsets(offsets, group.metadata()), patience)
         if self._is_open:
             self._attempt(lambda: self._producer.commit_transaction(5))
             self._is_open = False
@@ -262,6 +263,14 @@ class ExactlyOnce(Delivery):
             self._trial.close()
             self._trial = None
         super().close()
+
+    def _send_offsets(self, offsets: list[TopicPartition], membership: Any) -> None:
+        """librdkafka can overlook this call's time-out, and wait for ever for a coordinator that has gone."""
+        sent = in_background(partial(self._producer.send_offsets_to_transaction, offsets, membership, 5))
+        try:
+            sent.result(6)
+        except TimeoutError:
+            raise Rewind("the group's coordinator did not take the transaction's offsets") from None
 
     def _initialise(self) -> None:
         self._is_open = False

@@ -1,12 +1,12 @@
 """This worker's membership of the consumer group. The consumer here fetches nothing; see `fetcher`."""
 
 import logging
-import threading
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from itertools import groupby
 from operator import attrgetter
 from typing import Any
@@ -21,7 +21,7 @@ from confluent_kafka import (
 from inferstream.errors import SetupError
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.streams.checkpoint import Checkpoint
-from inferstream.streams.clients import consumer_options
+from inferstream.streams.clients import consumer_options, in_background
 from inferstream.streams.partition import PartitionKey
 from inferstream.streams.rewind import Rewind
 from inferstream.telemetry import metrics
@@ -112,8 +112,7 @@ class Group:
             self._open(self._lookup)
         if self._unopened and not self._lookup and time.monotonic() >= self._open_at:
             # This waits for the last owner's open transaction, so it must not block.
-            self._lookup = Future()
-            threading.Thread(target=self._look_up, args=(list(self._unopened), self._lookup), daemon=True).start()
+            self._lookup = in_background(partial(look_up_commits, self._kafka, list(self._unopened)))
 
     def reopen(self, keys: Collection[PartitionKey], pause: float = 0) -> None:
         """Calls `on_assigned` for them again, after `pause` seconds, with what is committed then."""
@@ -156,15 +155,14 @@ class Group:
     def leave(self) -> None:
         """Follows the last commit. It does not wait long: the group also drops a member that has gone silent."""
         self._has_left = True
-        leaving = threading.Thread(target=self._leave, args=[self._consumer], daemon=True)
-        leaving.start()
-        leaving.join(_LEAVE_PATIENCE_SECONDS)
+        with suppress(TimeoutError):
+            in_background(partial(self._leave, self._consumer)).result(_LEAVE_PATIENCE_SECONDS)
 
     def start_over(self) -> None:
         """Gives up all partitions as lost, and joins again with a new client."""
         self._give_up(list(self._owned), True)
         old, self._consumer = self._consumer, Consumer(self._options)
-        threading.Thread(target=_close, args=[old], daemon=True).start()  # It may wait long for the coordinator.
+        in_background(partial(_close, old))  # One that has been fenced may never finish closing.
         self.join(self._topics)
 
     def _is_member(self, consumer: Consumer) -> bool:
@@ -206,12 +204,6 @@ class Group:
 
     def _lose(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         self._revoke(consumer, partitions, is_lost=True)
-
-    def _look_up(self, keys: list[PartitionKey], answer: Future[Any]) -> None:
-        try:
-            answer.set_result(look_up_commits(self._kafka, keys))
-        except Exception as error:
-            answer.set_exception(error)
 
     def _open(self, lookup: Future[Any]) -> None:
         self._lookup = None

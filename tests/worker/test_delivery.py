@@ -205,6 +205,32 @@ def test_a_worker_that_its_group_fences_joins_again(deploy, models):
     assert (worker.returncode, members(service)) == (0, 0)
 
 
+HANGS_ONCE = """
+import threading, confluent_kafka
+class Producer(confluent_kafka.Producer):
+    calls = iter([True, False])
+    def send_offsets_to_transaction(self, *arguments):
+        if not next(self.calls, True):
+            threading.Event().wait()
+        super().send_offsets_to_transaction(*arguments)
+confluent_kafka.Producer = Producer
+from inferstream.cli import main
+main()
+"""
+
+
+def test_a_transaction_whose_offsets_hang_is_given_up(deploy, models):
+    """librdkafka's call does so now and then, after the group's coordinator has been restarted."""
+    model, _ = models
+    service = deploy(kafka={"delivery": "exactly_once"}, models={model.name: {}})
+    worker = service.start(program=("-c", HANGS_ONCE))
+    for number in 1, 2:
+        service.ask(model.request(number))
+    worker.send_signal()
+    assert (worker.wait_exit(), results(service.replies())) == (0, [1, 2])
+    assert "did not take the transaction's offsets" in worker.output()
+
+
 def test_a_fenced_producer_is_replaced(deploy, models):
     """As happens when a frozen worker's transaction times out."""
     model, _ = models
