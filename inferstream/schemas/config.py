@@ -46,7 +46,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     memory: Size = Size(512 * MiB)
     """What the worker may hold on top of its idle size."""
     outage_grace: Duration = Duration(60)
-    """How long a model that is down may block a topic that it shares with a healthy one."""
+    """How long what is down may hold up a healthy model, and a failure of unknown cause is tried again."""
     drain: Duration = Duration(20)
     """How long a stopping worker waits for the batches that are under way."""
     record: Size = Size(64 * MiB)

@@ -90,7 +90,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     bounds: list[dict[str, Bounds]] = []
     """For each optimization profile of the engine, the smallest and largest shape of each input."""
     concurrency: Annotated[int, Meta(ge=1, le=1024)] | None = None
-    """How many batches may be under way at once for each Triton server. By default the task decides."""
+    """How many batches may be under way at once for each version and Triton server. By default the task decides."""
     timeout: Duration = Duration(600)
     """How long one call to Triton may take before it is given up and tried again."""
     cache: Size | None = None
