@@ -28,6 +28,7 @@ _BUSY_PAUSE_SECONDS = 0.05
 _GATHER_SECONDS = 1
 """The longest that a lane waits to fill a batch, which it only does while there is a backlog."""
 _SEE_LOG = "Triton's log, or ours at the level debug, says why"
+_UNDECIDED = {Health.WORKS: "it fails them for no certain cause", Health.UNPROVEN: "it has failed every one so far"}
 
 
 class Shared(NamedTuple):
@@ -212,9 +213,9 @@ class Lane:
         self.is_failing = True
         if health is Health.BUSY:
             time.sleep(_BUSY_PAUSE_SECONDS)
-        elif health is Health.UNPROVEN:
-            log.warning("Model %s has failed every request so far, so they wait; %s", self.name, _SEE_LOG)
-        elif health is not Health.WORKS:
+        elif health in _UNDECIDED:
+            log.warning("Requests for model %s wait, since %s; %s", self.name, _UNDECIDED[health], _SEE_LOG)
+        else:
             self._mark(replica, f"its calls fail; {_SEE_LOG}")
 
     def _finish(self, replica: Replica, slot: Slot, done: list[Job], left: list[Job], wait: Wait | None) -> None:
@@ -227,7 +228,7 @@ class Lane:
                 self.waiting.recall()
             health = wait.health if wait else None
             # These let the other requests go first, which may show whose fault it is.
-            if health in (Health.WORKS, Health.UNPROVEN) or (health is Health.SICK and self.problem):
+            if health in _UNDECIDED or (health is Health.SICK and self.problem):
                 self.waiting.set_aside(left)
             else:
                 self.waiting.put_back(left)

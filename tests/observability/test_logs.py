@@ -29,7 +29,7 @@ def test_json_logs_name_each_trouble_in_few_lines_and_quote_no_input(used):
     assert not re.search("onerror|424242", output)
     assert len(lines) < 30
     assert any("unknown_model" in line["message"] for line in lines)
-    assert any("Model quoting waits" in line["message"] for line in lines)
+    assert any("Requests for model quoting wait" in line["message"] for line in lines)
     (stack,) = [line["traceback"] for line in lines if "traceback" in line]
     assert "faulty.py" in stack
     assert stack.endswith("KeyError")

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from confluent_kafka import Producer
 
-from tests.harness import load_model
+from tests.harness import load_model, wait_for
 
 NUMERIC = {
     "BOOL": (np.bool_, [True, False]),
@@ -116,11 +116,7 @@ def npy(array):
 
 def letter_for(service, reply):
     source = "{topic}:{partition}:{offset}".format(**reply["source"]).encode()
-    while True:
-        for letter in service.dead_letters():
-            if letter.header("inferstream-source") == source:
-                return letter
-        service.dead_letters(len(service.dead_letters()) + 1, timeout=10)
+    return wait_for(lambda: [x for x in service.dead_letters() if x.header("inferstream-source") == source])[0]
 
 
 def test_a_reply_is_exactly_as_the_contract_says(service):
