@@ -57,7 +57,7 @@ class Lane:
         self._budget, self._lock, self._spawn, self._settle = shared
         self._slots: set[Slot] = set()
         self._stock, self._dispatched_at = 1, 0.0
-        self._progress = 0
+        self._progress, self._is_unproven = 0, False
         self._output_bytes = 0
         """What the outputs of one request have lately taken. The signature does not say, if rows or sizes vary."""
 
@@ -165,10 +165,15 @@ class Lane:
             self.waiting.put_back(jobs)
             self.dispatch()
 
-    def evict(self, failure: Failure) -> int:
-        """Fails all that waits, those in calls that hang too, and counts them."""
+    def evict(self, failure: Failure, patience: float) -> int:
+        """Fails the requests that wait, those in calls that have hung for `patience` seconds too, and counts them."""
         with self._lock:
-            jobs = self.waiting.remove(lambda _: True) + [job for slot in self._slots for job in slot.abandon()]
+            is_hung = any(slot.has_waited(patience) for slot in self._slots)
+            if self._is_unproven and not (is_hung or self.problem):
+                # Its calls do return, so a request that has not been tried may be the first that it answers.
+                jobs = self.waiting.remove(lambda job: job.history is not None)
+            else:
+                jobs = self.waiting.remove(lambda _: True) + [job for slot in self._slots for job in slot.abandon()]
         self._fail(jobs, failure)
         return len(jobs)
 
@@ -205,12 +210,12 @@ class Lane:
             metrics.RETRIES.labels(self.model).inc(len(left))
             self._react(replica, wait.health)
         elif timely:
-            self.is_failing = False
+            self.is_failing = self._is_unproven = False
             slot.responses += 1  # even if the cache or the codec gave them all
         self._finish(replica, slot, done, left, wait)
 
     def _react(self, replica: Replica, health: Health) -> None:
-        self.is_failing = True
+        self.is_failing, self._is_unproven = True, health is Health.UNPROVEN
         if health is Health.BUSY:
             time.sleep(_BUSY_PAUSE_SECONDS)
         elif health in _UNDECIDED:

@@ -106,15 +106,19 @@ class Outages:
                 progress = model.default.progress
                 is_in_the_way = progress != self._default_progress.setdefault(lane, progress)
                 if self._stalls[lane].seconds >= self._grace and is_in_the_way:
-                    self._report(lane.name, lane.evict(self._failure(f"model {lane.name!r}")))
+                    self._evict_lane(lane)
                 if not lane.waits_for_triton:
                     self._default_progress[lane] = progress
 
     def _evict(self, model: str) -> None:
         for lane in self._stalled_lanes(model):
-            self._report(lane.name, lane.evict(self._failure(f"model {lane.name.removesuffix(':?')!r}")))
+            self._evict_lane(lane)
         if self._waits_for_store(model):
             self._courier.evict(model, self._failure("the store"), partial(self._report, model))
+
+    def _evict_lane(self, lane: Lane) -> None:
+        name = lane.name if lane.replicas else lane.model
+        self._report(name, lane.evict(self._failure(f"model {name!r}"), self._grace / 2))
 
     def _is_down(self, lane: Lane) -> bool:
         return bool(lane.problem) or self._stalls[lane].seconds >= (TICK_SECONDS if lane.is_failing else self._grace)

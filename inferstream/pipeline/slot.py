@@ -29,7 +29,8 @@ class Slot:
         self.responses = 0
         self._lane, self._estimate, self._share, self._budget, self._lock = lane, estimate, share, budget, lock
         self._extra = 0
-        self._is_waiting = self._is_abandoned = False
+        self._waiting_since: float | None = None
+        self._is_abandoned = False
         self._state_lock = threading.Lock()
         budget.work.add(lane, estimate)
 
@@ -56,19 +57,23 @@ class Slot:
     @contextmanager
     def waiting(self) -> Iterator[None]:
         """Surrounds a wait that may never end, in which the jobs are not changed. Raises `Abandoned` after it."""
-        was_waiting, self._is_waiting = self._is_waiting, True
+        outer, self._waiting_since = self._waiting_since, time.monotonic()
         try:
             yield
         finally:
             with self._state_lock:
-                self._is_waiting = was_waiting
+                self._waiting_since = outer
             if self._is_abandoned:
                 raise Abandoned
+
+    def has_waited(self, seconds: float) -> bool:
+        since = self._waiting_since
+        return since is not None and time.monotonic() - since >= seconds
 
     def abandon(self) -> list[Job]:
         """Takes the jobs away if the slot is waiting. Its call goes on, and shows when the model is back."""
         with self._state_lock:
-            if self._is_abandoned or not self._is_waiting:
+            if self._is_abandoned or self._waiting_since is None:
                 return []
             self._is_abandoned = True
         return self.jobs

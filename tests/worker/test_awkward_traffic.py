@@ -86,13 +86,15 @@ def test_large_good_and_failing_requests_in_turn_are_all_answered(deploy, picky)
     assert verdicts(replies) == ["ok", ("inference_failed", False)] * 10
 
 
-def test_a_start_on_more_failing_requests_than_memory_holds_reaches_the_good_ones(deploy, picky):
-    service = deploy(limits={"memory": "32MiB", "outage_grace": "2s"}, models={picky: {}})
-    for first in [1] * 80 + [0] * 5:
+def test_a_start_on_more_failing_requests_than_memory_holds_reaches_the_good_ones(deploy, picky, models):
+    neighbour = models[0]
+    service = deploy(limits={"memory": "32MiB", "outage_grace": "2s"}, models={picky: {}, neighbour.name: {}})
+    for first in [1] * 80 + [0] * 5 + [1] * 80:
         service.send(blob(picky, first, 200_000), key=b"k")
+    service.send(neighbour.request(1))
     service.start(ready=False)
-    found = verdicts(service.replies(85))
-    assert (found[0], found[80:]) == (("inference_failed", True), ["ok"] * 5)
+    found = verdicts(reply for reply in service.replies(166) if reply["model"] == picky)
+    assert (found[0][1], found[80:85], found[-1]) == (True, ["ok"] * 5, ("inference_failed", False))
 
 
 def test_a_model_that_is_sick_from_the_start_fails_nothing_within_the_grace(deploy, models):
