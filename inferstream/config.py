@@ -91,7 +91,7 @@ def _parse(value: Any, schema: type[T], around: _Surroundings, key: str) -> T:
         converted: T = _convert(value, schema, around, key)
     except (ValueError, msgspec.ValidationError) as error:
         hint = " (set by an environment variable)" if isinstance(value, _Variable) else ""
-        raise SetupError(f"{key or 'configuration'}{hint}: {error}") from error
+        raise SetupError(f"{key}{hint}: {error}" if key else str(error)) from error
     return converted
 
 

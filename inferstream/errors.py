@@ -1,4 +1,4 @@
-"""The error that people, rather than programs, are meant to read."""
+"""The exceptions that all parts of the package share."""
 
 
 class SetupError(Exception):
@@ -6,6 +6,10 @@ class SetupError(Exception):
 
     Commands print it as one line and exit with status 1.
     """
+
+
+class Interruption(BaseException):
+    """Unwinds through a user's code for reasons of the worker's own. It is no `Exception`, so that none swallows it."""
 
 
 def one_line(text: object) -> str:

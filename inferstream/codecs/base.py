@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from inferstream.errors import SetupError
+from inferstream.errors import Interruption, SetupError
 from inferstream.schemas.config import Limits
 from inferstream.schemas.encoding import DECODE, UNREADABLE, decoders
 from inferstream.schemas.footprint import COPIES, check_size, largest_request
@@ -63,8 +63,8 @@ class NoParams(Struct, forbid_unknown_fields=True):
     pass
 
 
-class _NotFetched(BaseException):
-    """Sets a request aside until its content has arrived. It is no `Exception`, so that no codec swallows it."""
+class _NotFetched(Interruption):
+    """Sets a request aside until its content has arrived."""
 
 
 class Codec(ABC):
@@ -175,7 +175,7 @@ class Codec(ABC):
                 unreserved += sample.unreserved
             except _NotFetched:
                 continue
-            except Exception as error:
+            except BaseException as error:
                 job.outcome = failure_from(error, "invalid_input")
             if unreserved > self.limits.memory // 64:
                 yield from self._grouped(encoded, samples, allocate)
@@ -200,7 +200,7 @@ class Codec(ABC):
                 job.outcome = self.decode(own, sample.context)
                 if job.outcome is None:
                     raise _slip("`decode` returned None; it must return the reply's output")
-            except Exception as error:
+            except BaseException as error:
                 job.outcome = failure_from(error, "invalid_output")
 
     def _input(self, job: Job) -> Any:

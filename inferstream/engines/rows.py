@@ -23,6 +23,8 @@ Shapes = dict[str, tuple[int, ...]]
 
 # Of the four rows that are drawn. They differ, or a statistic of the batch would be that of each row.
 _SCALES = (0.25, 0.5, 1, 2)
+_EXTREMES = (10_000, -10_000)
+"""For the neighbour's floats, since rows may mix only beyond a threshold."""
 _ATTEMPTS = 12
 _MOST_ROWS, _MOST_BYTES = 4096, 512 * MiB
 # The change allowed in an answer, as a share of its length.
@@ -54,8 +56,13 @@ class _Check:
         first, again = self._run(rows, [0, 1]), self._run(rows, [0, 1])
         if name := _differing(first[0], again[0], _EXACT):
             raise Unchecked(f"the output {name!r} changes from run to run")
-        for place, chosen in enumerate([[0, 2], [3, 1]]):
-            if name := _differing(first[place], self._run(rows, chosen)[place], _EXACT):
+        changed = [(0, self._run(rows, [0, 2])), (1, self._run(rows, [3, 1]))]
+        for factor in _EXTREMES:
+            extreme = {n: np.stack([v[0], v[1] * factor]) if v.dtype.kind == "f" else v for n, v in rows.items()}
+            with suppress(SetupError):  # A graph need not take such values.
+                changed.append((0, self._run(extreme, [0, 1])))
+        for place, answers in changed:
+            if name := _differing(first[place], answers[place], _EXACT):
                 is_dynamic = any(operator.startswith("DynamicQuantize") for operator in self.operators)
                 cause = ", which share the scale of its dynamic quantisation" if is_dynamic else ""
                 raise SetupError(f"a row's output {name!r} depends on the other rows of its batch{cause}, {_REMEDY}")

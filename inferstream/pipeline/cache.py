@@ -48,7 +48,7 @@ class ResultCache:
         place = (runner.endpoint, runner.target.name, runner.target.version)
         versions = self._versions(place)
         state, version = (self._epoch, *versions.values()), versions[place]
-        keys = {job: (state, _digest(job)) for job in jobs if runner.codec.is_repeatable(job)}
+        keys = {job: (state, _digest(job)) for job in jobs if _is_repeatable(runner, job)}
         with self._lock:
             found = {job: result for job, key in keys.items() if (result := self._results.get(key))}
         for job, result in found.items():
@@ -100,6 +100,12 @@ class ResultCache:
         for step in steps:
             versions |= self._versions(step)
         return versions
+
+
+def _is_repeatable(runner: Runner, job: Job) -> bool:
+    with suppress(BaseException):  # A user's codec may raise for a request that `encode` is about to refuse.
+        return runner.codec.is_repeatable(job)
+    return False
 
 
 def _ask(endpoint: Endpoint, method: str, request: Any) -> Any:

@@ -7,6 +7,7 @@ from itertools import count
 from typing import NamedTuple
 
 from inferstream.codecs.base import Batch, Codec, Tensors
+from inferstream.errors import Interruption
 from inferstream.pipeline.faults import Fault, Health, Setback
 from inferstream.pipeline.slot import Slot
 from inferstream.pipeline.witness import Witness
@@ -76,7 +77,9 @@ class Runner:
                         break
                     lease.release()
                     began = time.perf_counter()
-            except Exception as error:  # A codec's fault in work on a whole batch.
+            except Interruption:
+                raise
+            except BaseException as error:  # A codec's fault in work on a whole batch.
                 return [self._setback(left, error)] if (left := _untried(jobs)) else []
             finally:
                 watchdog.rest()
@@ -188,7 +191,7 @@ class Runner:
             job.outcome = self.codec.decode_stream(responses(), sample.context, emit)
         except TritonError:
             raise
-        except Exception as error:
+        except BaseException as error:
             job.outcome = failure_from(error, "invalid_output")
         return time.perf_counter()
 
@@ -199,7 +202,7 @@ class Runner:
                 raise errors.Unavailable(f"version {version} has another signature")
             self._confirmed_version = version
 
-    def _setback(self, jobs: list[Job], error: Exception) -> Setback[Job]:
+    def _setback(self, jobs: list[Job], error: BaseException) -> Setback[Job]:
         """It keeps nothing of `error`, whose traceback would keep the whole batch in memory."""
         if not isinstance(error, TritonError):
             return Setback(jobs, Fault.LOCAL, failure_from(error, "inference_failed"))

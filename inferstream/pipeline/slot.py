@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from inferstream.errors import Interruption
 from inferstream.pipeline.budget import Budget
 from inferstream.schemas.job import Job
 
@@ -12,8 +13,8 @@ _OVERDRAFT_SECONDS = 5
 """How long a batch that does not fit waits for what is beyond its own lane's control, such as a model that hangs."""
 
 
-class Abandoned(BaseException):
-    """The slot's jobs have been failed while it waited. It is no `Exception`, so that no codec swallows it."""
+class Abandoned(Interruption):
+    """The slot's jobs have been failed while it waited."""
 
 
 class Slot:

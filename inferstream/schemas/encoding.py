@@ -24,7 +24,7 @@ def _from_numpy(value: Any, *, is_json: bool) -> Any:
         return write_tensor(value, is_json)
     if isinstance(value, np.generic):
         return value.item()
-    raise TypeError(f"cannot encode a {type(value).__name__}")
+    raise TypeError(f"the type {type(value).__name__} has no encoding")
 
 
 DECODE = decoders()

@@ -47,11 +47,12 @@ def largest_request(limits: Limits) -> int:
 def check_size(what: str, size: int, limits: Limits) -> None:
     """Raises `Rejected` if `what` would take `size` bytes, and that is more than one request may."""
     if size > largest_request(limits):
-        raise too_large(f"{what} would take at least {size // MiB} MiB", limits)
+        raise too_large(f"{what} would take {size // MiB} MiB of memory, with copies", limits, needed=2 * size)
 
 
-def too_large(reason: str, limits: Limits) -> Rejected:
-    return Rejected("too_large", f"{reason}, which is too much for a `limits.memory` of {limits.memory}")
+def too_large(reason: str, limits: Limits, needed: int | None = None) -> Rejected:
+    remedy = f"it would need {needed // MiB + 1}MiB or more" if needed else "raise that, or send less at once"
+    return Rejected("too_large", f"{reason}: too much for a `limits.memory` of {limits.memory}; {remedy}")
 
 
 def largest_unchecked(limits: Limits) -> int:

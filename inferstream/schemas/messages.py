@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from msgspec import Raw, Struct
 
+from inferstream.errors import Interruption
+
 log = logging.getLogger(__name__)
 
 Code = Literal[
@@ -61,11 +63,13 @@ class Rejected(Exception):
         self.failure = Failure(code, message[:MAX_MESSAGE].encode(errors="replace").decode(), retryable)
 
 
-def failure_from(error: Exception, code: Code, origin: str = "the model's codec") -> Failure:
+def failure_from(error: BaseException, code: Code, origin: str = "the model's codec") -> Failure:
     """The outcome of a request for which `origin`, which may be a user's code, raised `error`.
 
     Only `Rejected` and ValueError are written for callers. Any other may hold a secret, and is not the request's fault.
     """
+    if isinstance(error, Interruption):
+        raise error
     if isinstance(error, Rejected):
         return error.failure
     if isinstance(error, ValueError):

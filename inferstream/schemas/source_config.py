@@ -110,6 +110,8 @@ class RegistryConfig(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if "@" in (self.url or ""):
             raise ValueError("`url` may be logged; give the credentials as `username` and `password`")
+        if self.username and not self.url:
+            raise ValueError("`username` has no use without `url`")
 
 
 class MlserverConfig(Struct, frozen=True, kw_only=True):

@@ -56,7 +56,7 @@ def classify(status: grpc.StatusCode | None, text: str) -> TritonError:
         return TimedOut(text)
     if status == _Status.RESOURCE_EXHAUSTED:
         is_ours = "Received message larger than max" in text
-        return TooLarge("the model's answer is too large to receive") if is_ours else Unavailable(text)
+        return TooLarge("the model's answer is very large") if is_ours else Unavailable(text)
     if status in _TEMPORARY or (status != _Status.INTERNAL and text.startswith("Request for unknown model")):
         return Unavailable(text)
     return Refused(text) if status == _Status.INVALID_ARGUMENT else Failed(text)

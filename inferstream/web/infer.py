@@ -216,7 +216,7 @@ class _Api:
 
 
 def _status(failure: Failure) -> int:
-    return 429 if failure is OVERLOADED else _STATUS[failure.code]
+    return 429 if failure is OVERLOADED else _STATUS.get(failure.code, 422)  # A codec may have its own.
 
 
 def _respond(body: bytes | None, status: int = 200, is_json: bool = True) -> web.Response:

@@ -24,6 +24,7 @@ def rowwise(path, body, **weights):
         "axis = Constant<value=int64 {0}>() y = CumSum(x, axis)",
         "shape = Shape(x) turned = Transpose(x) y = Reshape(turned, shape)",
         "size = Size(x) count = Cast<to=1>(size) y = Div(x, count)",
+        "most = ReduceMax(x) least = Constant<value=float {100}>() scale = Max(most, least) y = Div(x, scale)",
         "mean = ReduceMean<axes=[0]>(x) little = Mul(mean, hundredth) y = Add(x, little)",
     ],
 )

@@ -4,6 +4,7 @@ import uuid
 
 import pytest
 
+from inferstream.client import Client, InferenceError
 from tests.harness import load_model, unload_model, wait_for
 from tests.worker.steerable import SIGNATURE, Steerable, results
 
@@ -235,6 +236,7 @@ def test_requests_for_a_server_that_hangs_as_a_whole_all_wait(deploy, models):
 CODEC = """
 import numpy as np
 from inferstream.codecs import Codec, Sample
+from inferstream.schemas.messages import Rejected
 
 SECRET = "hunter22"
 OUTPUTS = {
@@ -249,6 +251,10 @@ class Awkward(Codec):
     def encode(self, input, params, load):
         if input == "encode":
             raise ConnectionError(f"postgres://admin:{SECRET}@db.test/features")
+        if input == "exit":
+            raise SystemExit(SECRET)
+        if input == {"say": "own"}:
+            raise Rejected("my_code", "no")
         if input == "invalid":
             raise ValueError("say something else")
         return Sample({"x": np.int32([1])}, input)
@@ -264,20 +270,23 @@ class Awkward(Codec):
 def test_whatever_a_codec_returns_or_raises_fails_one_request_and_leaks_nothing(deploy, models, tmp_path, encoding):
     (tmp_path / "awkward.py").write_text(CODEC)
     name = models[0].name
-    service = deploy(models={name: {"codec": f"{tmp_path}/awkward.py:Awkward"}})
+    service = deploy(web={"infer": True}, models={name: {"codec": f"{tmp_path}/awkward.py:Awkward"}})
     worker = service.start()
-    inputs = ["dates", "nothing", "class", "encode", "decode", "invalid", "text", "objects"]
+    inputs = ["dates", "nothing", "class", "encode", "decode", "exit", "invalid", "text", "objects"]
     replies = service.ask_all([{"model": name, "input": input} for input in inputs], encoding=encoding)
     assert verdicts(replies) == [
         *[("invalid_output", False)] * 3,
-        *[("inference_failed", True)] * 2,
+        *[("inference_failed", True)] * 3,
         ("invalid_input", False),
         *["ok"] * 2,
     ]
     cat = "cat" if encoding == "json" else b"cat"
     assert replies[-2]["output"]["value"] == {"datatype": "BYTES", "shape": [1], "data": [cat]}
-    assert "hunter22" not in str([replies, service.dead_letters(6), worker.output()])
+    assert "hunter22" not in str([replies, service.dead_letters(7), worker.output()])
     assert "raised ConnectionError" in worker.output()
+    with Client(url=f"http://127.0.0.1:{worker.port}") as client, pytest.raises(InferenceError) as caught:
+        client.infer(name, {"say": "own"})
+    assert caught.value.code == "my_code"
 
 
 @pytest.mark.parametrize(

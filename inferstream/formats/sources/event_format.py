@@ -262,7 +262,7 @@ class SourceFormat(NativeFormat):
     def _apply(self, transform: Callable[[Any], Any], event: Any) -> Any:
         try:
             return transform(event[self.source.value] if self.source.is_bare else event)
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             failure = self._failure_from(error)
         raise Rejected(failure.code, failure.message, retryable=failure.retryable)
 

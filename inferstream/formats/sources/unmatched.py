@@ -28,6 +28,6 @@ class UnmatchedPaths:
     def report(self) -> None:
         due = {path: key for path, key in self.paths.items() if self._seen >= (SAMPLE if key == "input" else 1)}
         for path, key in due.items():
-            message = "sources.%s.%s: the path %r has matched no event, of %d so far; check its spelling"
+            message = "sources.%s.%s: the path %r has matched no event, of %d so far; is it optional, or misspelt?"
             log.warning(message, self._name, key, path, self._seen)
             del self.paths[path]
