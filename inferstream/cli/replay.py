@@ -19,7 +19,7 @@ from inferstream.cli._text import print_table
 if TYPE_CHECKING:
     from inferstream.replay.comparison import Summary
     from inferstream.replay.session import Session
-    from inferstream.streams.output import Output
+    from inferstream.streams.destination import Destination
 
 _BELOW_THRESHOLD, _INTERRUPTED = 3, 130
 _LINE_SECONDS = 5
@@ -198,7 +198,7 @@ def _print_summary(summary: "Summary") -> None:
         print_table([["WORST CASES", "ID", "AGREES", "DISTANCE", "HOW"], *cases], align="<<<><")
 
 
-def _run(session: "Session", output: "Output | None", rate: float | None) -> bool:
+def _run(session: "Session", destination: "Destination | None", rate: float | None) -> bool:
     from inferstream import runtime
 
     stop = Event()
@@ -211,7 +211,7 @@ def _run(session: "Session", output: "Output | None", rate: float | None) -> boo
         signal.signal(number, interrupt)
     runtime.tune(session.config)
     with _progress(session.plan.size) as on_progress:
-        return session.run(output, rate, stop, on_progress)
+        return session.run(destination, rate, stop, on_progress)
 
 
 @contextmanager

@@ -71,7 +71,7 @@ def _work(config: "Config", seat: "Seat | None") -> None:
     from inferstream import app, runtime
     from inferstream.telemetry import logs, watchdog
 
-    runtime.tune(config, has_siblings=seat is not None)
+    runtime.tune(config)
     logs.hold()
     status = 1
     try:

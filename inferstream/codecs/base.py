@@ -2,20 +2,21 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from inferstream.errors import Interruption, SetupError
+from inferstream.schemas.batch import Content, Requests, Row
+from inferstream.schemas.columns import Rows, pick
 from inferstream.schemas.config import Limits
-from inferstream.schemas.encoding import DECODE, UNREADABLE, decoders
+from inferstream.schemas.encoding import DECODE, UNREADABLE, as_parsed, decoders
 from inferstream.schemas.footprint import COPIES, check_size, largest_request
-from inferstream.schemas.job import Job
-from inferstream.schemas.messages import Rejected, failure_from
+from inferstream.schemas.messages import Failure, Rejected, failure_from
 from inferstream.schemas.model_config import ModelConfig
 from inferstream.schemas.names import explain, unknown
 from inferstream.schemas.signature import Shape, Signature
@@ -46,17 +47,36 @@ class Sample(Struct):
     """The bytes of `tensors` that neither the request's record nor `request_bytes` accounts for."""
 
 
-class Batch(Struct):
-    """The requests of one call to the model."""
+class Call(Struct):
+    """The requests that share one call to the model."""
 
-    jobs: list[Job]
-    samples: list[Sample]
+    rows: Rows
+    """Where they are in their batch."""
     inputs: Tensors
+    samples: Sequence[Sample]
+    are_json: Sequence[bool]
+    """The encoding of each one's reply."""
 
-    @property
-    def rows(self) -> list[int]:
-        """The rows of each sample."""
-        return [sample.rows or 1 for sample in self.samples]
+
+class Refusal(NamedTuple):
+    """A request that cannot be encoded."""
+
+    row: int
+    failure: Failure
+
+
+class Lack(NamedTuple):
+    """A request that names content which has yet to be fetched."""
+
+    row: int
+    address: str
+
+
+class Decoded(NamedTuple):
+    """For each request of a call, its output or a `Failure`, and the bytes of memory that this holds."""
+
+    outputs: Sequence[object]
+    sizes: Sequence[int]
 
 
 class NoParams(Struct, forbid_unknown_fields=True):
@@ -64,7 +84,7 @@ class NoParams(Struct, forbid_unknown_fields=True):
 
 
 class _NotFetched(Interruption):
-    """Sets a request aside until its content has arrived."""
+    """Sets a request aside until the content at the address that it carries has arrived."""
 
 
 class Codec(ABC):
@@ -91,7 +111,7 @@ class Codec(ABC):
         self.batch_rows = 1 if model.decoupled else max(model.max_batch, 1)
         """The most rows in one call."""
         self.window = self.batch_rows
-        """How many requests `batches` is offered at once. More than a batch lets it group them better."""
+        """How many requests `encode_batch` is offered at once. More than a batch lets it group them better."""
         self.row_bytes = sum(s.fixed_elements * DTYPES[s.datatype].itemsize for s in model.inputs + model.outputs)
         """The least that the tensors of one row take."""
         self.request_bytes = self.row_bytes
@@ -129,7 +149,7 @@ class Codec(ABC):
             raise ValueError("this task needs exactly one response from a decoupled model")
         return self.decode(first, context)
 
-    def is_repeatable(self, job: Job) -> bool:
+    def is_repeatable(self, request: Row) -> bool:
         """Whether the same request would get the same result again, so that it may be cached."""
         return True
 
@@ -159,61 +179,81 @@ class Codec(ABC):
             inputs[name] = np.concatenate(parts, out=joined)
         return inputs
 
-    def batches(self, jobs: list[Job], allocate: Allocate) -> Iterator[Batch]:
-        """Yields the calls that answer `jobs`. A job that is in none has failed, or waits for content."""
-        encoded, samples, unreserved = [], [], 0
-        is_checked = self.config.codec and type(self).stack is Codec.stack  # Another `stack` may convert.
-        for job in jobs:
-            try:
-                sample = self.encode(self._input(job), self._params(job), partial(_load, job))
-                if is_checked:
-                    _check_sample(sample, self.model)
-                if sample.rows:
-                    check_size(f"the tensors of {sample.rows} rows", COPIES * sample.rows * self.row_bytes, self.limits)
-                samples.append(sample)
-                encoded.append(job)
-                unreserved += sample.unreserved
-            except _NotFetched:
-                continue
-            except BaseException as error:
-                job.outcome = failure_from(error, "invalid_input")
-            if unreserved > self.limits.memory // 64:
-                yield from self._grouped(encoded, samples, allocate)
-                encoded, samples, unreserved = [], [], 0
-        yield from self._grouped(encoded, samples, allocate)
+    def encode_batch(self, requests: Requests, allocate: Allocate) -> Iterator[Call | Refusal | Lack]:
+        """Yields the calls that answer `requests`, and says why any is in none. It adapts `encode` to batches."""
+        return self._encode_each(requests, range(len(requests)), allocate)
 
-    def _grouped(self, jobs: list[Job], samples: list[Sample], allocate: Allocate) -> Iterator[Batch]:
-        for indexes in self.group(samples):
-            group = [samples[index] for index in indexes]
-            yield Batch([jobs[index] for index in indexes], group, self.stack(group, allocate))
+    def decode_batch(self, call: Call, outputs: Tensors, sizes: Sequence[int]) -> Decoded:
+        """Adapts `decode` to batches. `sizes` are each request's share of `outputs`.
 
-    def finish(self, batch: Batch, outputs: Tensors) -> None:
-        """Gives each job its outcome. The memory of `outputs` is reused, so no outcome may be a view of it."""
-        start = 0
-        for job, sample in zip(batch.jobs, batch.samples, strict=True):
+        The memory of `outputs` is reused, so no result may be a view of it.
+        """
+        results, start = [], 0
+        for sample in call.samples:
             rows = start if sample.rows is None else slice(start, start + sample.rows)
             start += sample.rows or 1
             try:
                 own = {name: out[rows, ...] for name, out in outputs.items()} if self.model.max_batch else outputs
                 if self.copies_outputs:
                     own = {name: out.copy() for name, out in own.items()}
-                job.outcome = self.decode(own, sample.context)
-                if job.outcome is None:
+                result = self.decode(own, sample.context)
+                if result is None:
                     raise _slip("`decode` returned None; it must return the reply's output")
             except BaseException as error:
-                job.outcome = failure_from(error, "invalid_output")
+                result = failure_from(error, "invalid_output")
+            results.append(result)
+        return Decoded(results, sizes)
 
-    def _input(self, job: Job) -> Any:
+    def _encode_each(self, requests: Requests, rows: Rows, allocate: Allocate) -> Iterator[Call | Refusal | Lack]:
+        samples: dict[int, Sample] = {}
+        unreserved = 0
+        is_checked = self.config.codec and type(self).stack is Codec.stack  # Another `stack` may convert.
+        for row in rows:
+            is_json, load = requests.are_json[row], partial(_load, requests.contents[row])
+            try:
+                input, params = self._input(requests.inputs[row], is_json), self._params(requests.params[row], is_json)
+                sample = self.encode(input, params, load)
+                if is_checked:
+                    _check_sample(sample, self.model)
+                if sample.rows:
+                    check_size(f"the tensors of {sample.rows} rows", COPIES * sample.rows * self.row_bytes, self.limits)
+                samples[row] = sample
+                unreserved += sample.unreserved
+                left_out: Refusal | Lack | None = None
+            except _NotFetched as interruption:
+                left_out = Lack(row, interruption.args[0])
+            except BaseException as error:
+                left_out = Refusal(row, failure_from(error, "invalid_input"))
+            if left_out:
+                yield left_out
+            if unreserved > self.limits.memory // 64:
+                yield from self._calls(requests, samples, allocate)
+                samples, unreserved = {}, 0
+        yield from self._calls(requests, samples, allocate)
+
+    def _calls(self, requests: Requests, samples_by_row: dict[int, Sample], allocate: Allocate) -> Iterator[Call]:
+        rows, samples = list(samples_by_row), list(samples_by_row.values())
+        for indexes in self.group(samples):
+            own_rows, own_samples = pick(rows, indexes), [samples[index] for index in indexes]
+            yield Call(own_rows, self.stack(own_samples, allocate), own_samples, pick(requests.are_json, own_rows))
+
+    def _input(self, input: object, is_json: bool) -> Any:
         try:
-            return self._read_input[job.is_json](job.request.input)
-        except UNREADABLE as error:
+            if isinstance(input, Raw):
+                return self._read_input[is_json](input)
+            return msgspec.convert(self._parsed(input, is_json), self.Input)
+        except (*UNREADABLE, TypeError) as error:
             raise ValueError(f"input: {explain(error, 'field', self.Input)}") from None
 
-    def _params(self, job: Job) -> Any:
-        if not job.request.params:
+    def _parsed(self, input: object, is_json: bool) -> object:
+        """An input that a format has parsed. A user's codec gets what a request would give it, such as base64 text."""
+        return as_parsed(input, is_json=is_json and bool(self.config.codec))
+
+    def _params(self, params: Raw, is_json: bool) -> Any:
+        if not params:
             return self._default_params
         try:
-            given = msgspec.convert(DECODE[job.is_json](job.request.params), dict[str, Any] | None)
+            given = msgspec.convert(DECODE[is_json](params), dict[str, Any] | None)
             return msgspec.convert(self.config.params | (given or {}), self.Params)
         except UNREADABLE as error:
             raise ValueError(f"params: {explain(error, 'parameter', self.Params)}") from None
@@ -239,9 +279,7 @@ def _check_sample(sample: object, model: Signature) -> None:
             raise _slip(f"`encode` gave {name!r} as {given}; the model takes a NumPy array of {wanted}")
 
 
-def _load(job: Job, address: str) -> bytes:
-    job.content = job.content or {}
-    content = job.content.setdefault(address, None)
-    if content is None:
-        raise _NotFetched
-    return content
+def _load(content: Content | None, address: str) -> bytes:
+    if content is None or address not in content.files:
+        raise _NotFetched(address)
+    return content.files[address]

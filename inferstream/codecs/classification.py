@@ -1,10 +1,11 @@
 """The `classification` task, for images and texts."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from inferstream.codecs.base import Batch, Misfit, Tensors
+from inferstream.codecs.base import Call, Decoded, Misfit, Tensors
 from inferstream.codecs.shared.binding import Role
 from inferstream.codecs.shared.feed import FedCodec
 from inferstream.codecs.shared.labels import Labels
@@ -57,18 +58,17 @@ class Classifier(FedCodec):
         (ranking,) = self._rank(scores[None], context[1].top_k)
         return self._result(ranking, labels, *context)
 
-    def finish(self, batch: Batch, outputs: Tensors) -> None:
-        scores = outputs[self._spec.name]
-        count = max(sample.context[1].top_k for sample in batch.samples)
-        if scores.dtype == object or not scores.size or count > 16:
-            return super().finish(batch, outputs)
-        rankings = self._rank(scores.reshape(len(batch.jobs), -1), count)
-        for job, sample, ranking in zip(batch.jobs, batch.samples, rankings, strict=True):
+    def decode_batch(self, call: Call, outputs: Tensors, sizes: Sequence[int]) -> Decoded:
+        scores, count = outputs[self._spec.name], max(sample.context[1].top_k for sample in call.samples)
+        if scores.dtype == object or not scores.size or count > 16:  # Rows then have labels or rankings of their own.
+            return super().decode_batch(call, outputs, sizes)
+        results: list[object] = []
+        for sample, ranking in zip(call.samples, self._rank(scores.reshape(len(call.rows), -1), count), strict=True):
             try:
-                job.outcome = self._result(ranking, self._labels, *sample.context)
+                results.append(self._result(ranking, self._labels, *sample.context))
             except ValueError as error:
-                job.outcome = failure_from(error, "invalid_output")
-        return None
+                results.append(failure_from(error, "invalid_output"))
+        return Decoded(results, sizes)
 
     def _rank(self, scores: Array, count: int) -> list[tuple[list[int], list[float]] | str]:
         """For each row its best classes, the first of equals first, and their probabilities; or what is wrong."""

@@ -1,21 +1,22 @@
 """The `embedding` task, for texts and images."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from inferstream.codecs.base import Batch, Misfit, Tensors
+from inferstream.codecs.base import Call, Decoded, Misfit, Tensors
 from inferstream.codecs.shared.binding import Role
 from inferstream.codecs.shared.feed import FedCodec
 from inferstream.codecs.shared.scores import NOT_FINITE, finite
 from inferstream.schemas.config import Limits
-from inferstream.schemas.footprint import LISTED_BYTES
-from inferstream.schemas.messages import failure_from
+from inferstream.schemas.messages import Failure
 from inferstream.schemas.model_config import ModelConfig
 from inferstream.schemas.outputs import Embedding
 from inferstream.schemas.signature import Signature
-from inferstream.schemas.tensor import Array, Tensor, write_tensor
+from inferstream.schemas.tensor import Array
 
+_NOT_FINITE = Failure("invalid_output", NOT_FINITE)
 _POOLED = ("sentence_embedding", "text_embeds", "image_embeds")
 _PER_TOKEN = ("last_hidden_state", "token_embeddings")
 
@@ -51,22 +52,17 @@ class Embedder(FedCodec):
         vector = finite(self._vectors(outputs[self._name][None], [context[0]])[0])
         return Embedding(vector, getattr(context[0], "truncated", False))  # type: ignore[arg-type]
 
-    def finish(self, batch: Batch, outputs: Tensors) -> None:
-        output, notes = outputs[self._name], [sample.context[0] for sample in batch.samples]
+    def decode_batch(self, call: Call, outputs: Tensors, sizes: Sequence[int]) -> Decoded:
+        output, notes = outputs[self._name], [sample.context[0] for sample in call.samples]
         try:
             vectors = self._vectors(output if self.model.max_batch else output[None], notes)
-        except (ValueError, IndexError):
-            return super().finish(batch, outputs)
-        shape, is_finite = vectors.shape[1:], np.isfinite(vectors.sum(1)).tolist()
-        packed = vectors.view(f"V{vectors[0].nbytes}").ravel().tolist()
-        for row, (job, note) in enumerate(zip(batch.jobs, notes, strict=True)):
-            if is_finite[row]:
-                tensor = write_tensor(vectors[row], True) if job.is_json else Tensor("FP32", shape, packed[row])
-                job.outcome = Embedding(tensor, getattr(note, "truncated", False))
-                job.outcome_size = len(packed[row]) + job.is_json * LISTED_BYTES * shape[0]
-            else:
-                job.outcome = failure_from(ValueError(NOT_FINITE), "invalid_output")
-        return None
+        except (ValueError, IndexError):  # It may be the fault of one text.
+            return super().decode_batch(call, outputs, sizes)
+        results = [
+            Embedding(vector.copy(), getattr(note, "truncated", False)) if is_finite else _NOT_FINITE
+            for vector, note, is_finite in zip(vectors, notes, np.isfinite(vectors.sum(1)).tolist(), strict=True)
+        ]
+        return Decoded(results, [vectors[0].nbytes] * len(results))
 
     @np.errstate(all="ignore")
     def _vectors(self, output: Array, notes: list[Any]) -> Array:

@@ -1,34 +1,27 @@
 """The `tensor` task: a model's own inputs and outputs, by name."""
 
-import struct
-from collections.abc import Callable, Iterator
-from itertools import chain, product
-from math import prod
-from operator import call
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, product
+from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
-from msgspec import Meta, Struct
-from msgspec.structs import astuple
+from msgspec import Struct
 
-from inferstream.codecs.base import Allocate, Batch, Codec, Load, Sample, Tensors
+from inferstream.codecs.base import Allocate, Call, Codec, Decoded, Lack, Load, Refusal, Sample, Tensors
+from inferstream.codecs.tensor_rows import PACKABLE, RowReader, TensorRows
 from inferstream.errors import SetupError
-from inferstream.schemas.columns import group
+from inferstream.schemas.batch import Requests
+from inferstream.schemas.columns import Rows, groups, join, merge, pick, where
 from inferstream.schemas.config import Limits
-from inferstream.schemas.encoding import UNREADABLE, decoders
-from inferstream.schemas.footprint import COPIES, LISTED_BYTES, check_size
-from inferstream.schemas.job import Job
-from inferstream.schemas.messages import ABSENT, Rejected
+from inferstream.schemas.footprint import COPIES, check_size
+from inferstream.schemas.messages import Rejected
 from inferstream.schemas.model_config import ModelConfig
 from inferstream.schemas.names import unknown
-from inferstream.schemas.signature import Shape, Signature, TensorSpec
-from inferstream.schemas.tensor import DATATYPES, DTYPES, Array, Tensor, read_tensor, write_tensor
+from inferstream.schemas.signature import Signature, TensorSpec
+from inferstream.schemas.tensor import DTYPES, Array, read_tensor
 
 SOLE_INPUT = ""
 """Stands for the name of a model's only required input, which a caller has no way to look up."""
-_LISTED_VALUES = 1024
-"""A wider output stays an array until it is written, since a list for JSON takes eight times the memory."""
 
 
 class TensorParams(Struct, forbid_unknown_fields=True):
@@ -36,8 +29,16 @@ class TensorParams(Struct, forbid_unknown_fields=True):
     """The outputs to return; by default, all."""
 
 
+class _Form(NamedTuple):
+    """What decides the shape of a request's output."""
+
+    rows: int | None
+    """None for one row that came without a batch axis."""
+    outputs: tuple[str, ...] | None
+
+
 class TensorCodec(Codec):
-    """Most requests hold one row of a fixed shape, and take a path on which all work is done for the whole batch."""
+    """Requests that hold one row of a fixed shape are packed as they are parsed. `encode` reads every other form."""
 
     Input = dict[str, Any]
     Params = TensorParams
@@ -54,10 +55,10 @@ class TensorCodec(Codec):
             self.concurrency = 8
         elif any(-1 in spec.dims for spec in model.inputs):
             self.window *= 4
-        is_uniform = self.batch_rows > 1 and all(spec.is_fixed and spec.datatype in _PACKING for spec in model.inputs)
+        is_uniform = self.batch_rows > 1 and all(spec.is_fixed and spec.datatype in PACKABLE for spec in model.inputs)
         namings = [list(self._inputs), *([[SOLE_INPUT]] if len(model.inputs) == 1 else [])]
-        forms = product(namings, [(), (1,)]) if is_uniform and not config.params else ()
-        self._layouts = [_Layout(model.inputs, names, lead) for names, lead in forms]
+        forms = product(namings, [None, 1]) if is_uniform and not config.params else ()
+        self._readers = [RowReader(model.inputs, names, rows) for names, rows in forms]
         self._row_type = [(spec.name, DTYPES[spec.datatype], spec.dims) for spec in model.inputs]
 
     def encode(self, input: dict[str, Any], params: TensorParams, load: Load) -> Sample:
@@ -83,49 +84,59 @@ class TensorCodec(Codec):
         if len(row_counts) != 1:
             shapes = ", ".join(f"{name!r} has shape {list(tensor.shape)}" for name, tensor in tensors.items())
             raise ValueError(f"the inputs differ in their number of rows: {shapes}" if tensors else "no input is given")
-        return Sample(tensors, params.outputs, row_counts.pop())
+        rows = row_counts.pop()
+        return Sample(tensors, _Form(rows, None if params.outputs is None else tuple(params.outputs)), rows)
 
-    def decode(self, outputs: Tensors, context: list[str] | None) -> Tensors:
-        return outputs if context is None else {name: outputs[name] for name in context}
+    def decode(self, outputs: Tensors, context: _Form) -> Tensors:
+        return outputs if context.outputs is None else {name: outputs[name] for name in context.outputs}
 
-    def batches(self, jobs: list[Job], allocate: Allocate) -> Iterator[Batch]:
-        uniform: list[Job] = []
-        rows, parts, irregular = [], [], []
-        for is_json, rest in group(jobs, [job.is_json for job in jobs]).items():
-            for layout in self._layouts:
-                matched, packed, rest = layout.read(rest, is_json)
-                if len(matched) > len(rest):  # It goes first from now on, since a mismatch is slow to find.
-                    self._layouts = [layout, *(other for other in self._layouts if other is not layout)]
-                if matched:
-                    parts.append(_Part(slice(len(uniform), len(uniform) + len(matched)), layout.lead, is_json))
-                    uniform += matched
-                    rows += packed
-            irregular += rest
-        if uniform:
-            table = np.frombuffer(b"".join(rows), self._row_type)
-            yield _UniformBatch(uniform, [], {name: table[name] for name in self._inputs}, parts)
-        yield from super().batches(irregular, allocate)
-
-    def finish(self, batch: Batch, outputs: Tensors) -> None:
-        if not isinstance(batch, _UniformBatch):
-            return super().finish(batch, outputs)
-        row_values = sum(output.size for output in outputs.values()) // len(batch.jobs)
-        for part in batch.parts:
-            for job in batch.jobs[part.rows] if part.is_json and row_values <= _LISTED_VALUES else ():
-                job.outcome_size += row_values * LISTED_BYTES
-        for part, (number, (name, output)) in product(batch.parts, enumerate(outputs.items())):
-            datatype, shape = DATATYPES[output.dtype], part.lead + output.shape[1:]
-            if part.is_json and row_values > _LISTED_VALUES:
-                for job, row in zip(batch.jobs[part.rows], output[part.rows], strict=True):
-                    job.outcome = (job.outcome or {}) | {name: np.array(row, output.dtype).reshape(shape)}
-                continue
-            rows = zip(batch.jobs[part.rows], _split(output[part.rows], part.is_json), strict=True)
-            if number == 0:
-                for job, data in rows:
-                    job.outcome = {name: Tensor(datatype, shape, data)}
+    def encode_batch(self, requests: Requests, allocate: Allocate) -> Iterator[Call | Refusal | Lack]:
+        everyone = range(len(requests))
+        unread: Rows = [row for row in everyone if not requests.params[row]] if any(requests.params) else everyone
+        parts: list[Rows] = []
+        packed: list[bytes] = []
+        samples: list[Sample] = []
+        for reader in self._readers:
+            found = reader.pack(pick(requests.inputs, unread), pick(requests.are_json, unread))
+            if all(found):
+                matched, unread = unread, ()
             else:
-                for job, data in rows:
-                    job.outcome[name] = Tensor(datatype, shape, data)
+                matched, unread = pick(unread, where(found)), pick(unread, where(not each for each in found))
+            if len(matched) > len(unread):  # It goes first from now on, since a mismatch is slow to find.
+                self._readers = [reader, *(other for other in self._readers if other is not reader)]
+            parts.append(matched)
+            packed += found  # What did not match is empty.
+            samples += [Sample({}, _Form(reader.rows, None), reader.rows)] * len(matched)
+            if not unread:
+                break
+        rows = parts[0] if len(parts) == 1 else join(parts)
+        if rows:
+            table = np.frombuffer(b"".join(packed), self._row_type)
+            yield Call(rows, {name: table[name] for name in self._inputs}, samples, pick(requests.are_json, rows))
+        if len(rows) < len(requests):
+            yield from self._encode_each(requests, sorted(set(everyone).difference(rows)), allocate)
+
+    def decode_batch(self, call: Call, outputs: Tensors, sizes: Sequence[int]) -> Decoded:
+        count, forms = len(call.rows), [sample.context for sample in call.samples]
+        if not self.model.max_batch:
+            outputs = {name: output[None] for name, output in outputs.items()}
+        results, held = [], []
+        for form, same_form in groups(forms).items():
+            lead = () if form.rows is None else (form.rows,)
+            for is_json, own in groups(pick(call.are_json, same_form)).items():
+                members, tensors = pick(same_form, own), self.decode(outputs, form)
+                if len(members) < count:
+                    starts = list(accumulate([each.rows or 1 for each in forms], initial=0))
+                    places = np.add.outer(pick(starts, members), np.arange(form.rows or 1)).ravel()
+                    tensors = {name: tensor[places] for name, tensor in tensors.items()}
+                shaped = {name: each.reshape(len(members), *lead, *each.shape[1:]) for name, each in tensors.items()}
+                rows = TensorRows(shaped, len(members), is_json)
+                results.append((members, rows))
+                held.append((members, [size + rows.listed_bytes for size in pick(sizes, members)]))
+        return Decoded(merge(count, results, None), merge(count, held, 0))
+
+    def _parsed(self, input: object, is_json: bool) -> object:
+        return input  # `read_tensor` takes arrays too.
 
     def _fit(self, tensor: Array, spec: TensorSpec) -> tuple[Array, int | None]:
         """Returns the tensor and its number of rows, which is None for a single sample."""
@@ -146,96 +157,3 @@ class TensorCodec(Codec):
     def _check_outputs(self, names: list[str] | None) -> None:
         if strangers := [name for name in names or () if name not in self._outputs]:
             raise ValueError(f"params: {unknown('output', strangers[0], self._outputs)}")
-
-
-class _Part(Struct):
-    """Rows of a batch whose replies have the same form."""
-
-    rows: slice
-    lead: Shape
-    is_json: bool
-
-
-class _UniformBatch(Batch):
-    parts: list[_Part]
-
-
-_PACKING = {name: dtype.char for name, dtype in DTYPES.items() if dtype.kind in "iuf"} | {"INT64": "q", "UINT64": "Q"}
-
-
-class _Layout:
-    """Reads requests that hold one row of every input, with the axes `lead` before it.
-
-    The types that it decodes into state the datatype, shape and length, so msgspec validates as it parses. A request
-    that does not match is no error here: it is left to `TensorCodec.encode`, which knows every form.
-    """
-
-    def __init__(self, specs: tuple[TensorSpec, ...], names: list[str], lead: Shape) -> None:
-        self.lead = lead
-        fields = [(f"input{index}", _tensor_type(spec, lead + spec.dims)) for index, spec in enumerate(specs)]
-        rename = {field: name for (field, _), name in zip(fields, names, strict=True)}
-        self._decode = decoders(msgspec.defstruct("Input", fields, rename=rename, forbid_unknown_fields=True, gc=False))
-        self._packers = [_packer(spec, len(lead + spec.dims)) for spec in specs]
-
-    def read(self, jobs: list[Job], is_json: bool) -> tuple[list[Job], list[bytes], list[Job]]:
-        """Returns the jobs that match, the bytes of each one's inputs, and the other jobs."""
-        matched, rows, others = [], [], []
-        decode, packers = self._decode[is_json], self._packers
-        pack_sole = packers[0] if len(packers) == 1 else None
-        for job in jobs:
-            request = job.request
-            if request.params is not ABSENT:
-                others.append(job)
-                continue
-            # Packing at once frees each number while it is still in the CPU's cache.
-            try:
-                parsed = decode(request.input)
-                rows.append(pack_sole(parsed.input0) if pack_sole else b"".join(map(call, packers, astuple(parsed))))
-                matched.append(job)
-            except (*UNREADABLE, OverflowError, struct.error):
-                others.append(job)
-        return matched, rows, others
-
-
-def _tensor_type(spec: TensorSpec, shape: Shape) -> Any:
-    def exactly(length: int, kind: Any) -> Any:
-        return Annotated[kind, Meta(min_length=length, max_length=length)]
-
-    literal: Any = Literal
-    sequence: Any = tuple
-    dtype = DTYPES[spec.datatype]
-    nested: Any = float if dtype.kind == "f" else int
-    flat = exactly(prod(shape), sequence[nested, ...])
-    for length in reversed(shape):
-        nested = exactly(length, sequence[nested, ...])
-    fields = [
-        ("datatype", literal[spec.datatype]),
-        ("shape", sequence[tuple(literal[length] for length in shape)]),
-        ("data", exactly(prod(shape) * dtype.itemsize, bytes) | flat),
-    ]
-    return msgspec.defstruct("Packed", fields, forbid_unknown_fields=True, gc=False) | nested
-
-
-def _packer(spec: TensorSpec, rank: int) -> Callable[[Any], bytes]:
-    """Makes the function that gives the bytes of a tensor that `_tensor_type` decoded."""
-    pack = struct.Struct(f"<{prod(spec.dims)}{_PACKING[spec.datatype]}").pack
-
-    def pack_tensor(tensor: Any) -> bytes:
-        if type(tensor) is not tuple:
-            data = tensor.data
-            return data if type(data) is bytes else pack(*data)
-        if rank > 1:
-            for _ in range(rank - 1):
-                tensor = chain.from_iterable(tensor)
-        return pack(*tensor)
-
-    return pack_tensor
-
-
-def _split(output: Array, is_json: bool) -> list[Any]:
-    """The `data` that `write_tensor` would give each row, without a NumPy call for each."""
-    if output.dtype == object or not output.size:
-        return [write_tensor(output[row, ...], is_json).data for row in range(len(output))]
-    rows = output.reshape(len(output), -1)
-    data: list[Any] = rows.tolist() if is_json else rows.view(f"V{rows[0].nbytes}").ravel().tolist()
-    return data

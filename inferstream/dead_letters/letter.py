@@ -9,8 +9,8 @@ from msgspec import Struct, defstruct, to_builtins
 from msgspec.structs import asdict
 
 from inferstream.formats import dead_letter as notes
-from inferstream.formats.base import source_of
 from inferstream.formats.headers import ERROR_HEADER, origin_of, passed_on, read_headers
+from inferstream.formats.records import source_of
 from inferstream.kafka_log import Cursor
 from inferstream.schemas.encoding import DECODE, ENCODE, UNREADABLE, decoders
 from inferstream.schemas.messages import Source

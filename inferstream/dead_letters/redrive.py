@@ -15,12 +15,11 @@ from confluent_kafka.admin import NewTopic
 from inferstream.dead_letters.letter import Letter
 from inferstream.dead_letters.search import Search
 from inferstream.errors import SetupError
-from inferstream.formats.base import source_of
-from inferstream.formats.blanks import sizes_of
 from inferstream.formats.dead_letter import FORMAT_HEADER, marks_topic
 from inferstream.formats.headers import ORIGIN_HEADER, passed_on, read_headers
+from inferstream.formats.records import measure, source_of
 from inferstream.kafka_log import Cursor
-from inferstream.schemas.job import Headers
+from inferstream.schemas.batch import Headers
 from inferstream.schemas.units import KiB, MiB
 from inferstream.streams.delivery import FENCED, ExactlyOnce, Rewind
 from inferstream.streams.routes import routes_of
@@ -133,7 +132,8 @@ class Redrive:
 
 
 def _size_of(letter: Letter) -> int:
-    return sizes_of([letter.record.value() or b""], [letter.record.key()], [read_headers(letter.record)])[0]
+    (size,), _ = measure([letter.record.value()], [letter.record.key()], [read_headers(letter.record)])
+    return size
 
 
 def _chunks(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from inferstream.formats.base import Format, Reply, source_of
+from inferstream.formats.base import Format, Reply
 from inferstream.formats.headers import (
     ERROR_HEADER,
     ORIGIN_HEADER,
@@ -11,7 +11,9 @@ from inferstream.formats.headers import (
     passed_on,
     read_headers,
 )
-from inferstream.schemas.job import Headers, Job
+from inferstream.formats.records import source_of
+from inferstream.schemas.batch import Headers, Record
+from inferstream.schemas.messages import Failure
 
 MESSAGE_HEADER = "inferstream-message"
 RETRYABLE_HEADER = "inferstream-retryable"
@@ -29,14 +31,14 @@ def marks_topic(topic: str) -> str:
     return f"{topic}.redriven"
 
 
-def dead_letter(job: Job, format: Format) -> Iterator[Reply]:
-    """The dead letter of a failed job, then ever smaller forms of it."""
-    record, failure, topic = job.record, job.outcome, format.dead_letters
+def dead_letter(record: Record, model: str, failure: Failure, format: Format) -> Iterator[Reply]:
+    """The dead letter of a request that failed, then ever smaller forms of it."""
+    topic = format.dead_letters
     notes = {
         ERROR_HEADER: failure.code,
         SOURCE_HEADER: str(source_of(record)),
         RETRYABLE_HEADER: str(failure.retryable).lower(),
-        MODEL_HEADER: job.model,
+        MODEL_HEADER: model,
         FORMAT_HEADER: format.name,
     }
     ours: Headers = [(name, text.encode()) for name, text in notes.items() if text]
@@ -48,8 +50,8 @@ def dead_letter(job: Job, format: Format) -> Iterator[Reply]:
         headers.append((OMITTED_HEADER, b"headers"))
     pointer = [*origin, *ours, (OMITTED_HEADER, b"record")]
     if format.keeps_dead_bytes:  # The message may quote the data, so it goes only where that may.
-        yield topic, record.value(), record.key(), -1, [*headers, *ours, message]
-        yield topic, record.value(), record.key(), -1, [*headers, *ours]
-        yield topic, None, None, -1, [*pointer, message]
-    yield topic, None, None, -1, pointer
-    yield topic, None, None, -1, [*ours, (OMITTED_HEADER, b"record")]
+        yield Reply(topic, record.value(), record.key(), -1, [*headers, *ours, message])
+        yield Reply(topic, record.value(), record.key(), -1, [*headers, *ours])
+        yield Reply(topic, None, None, -1, [*pointer, message])
+    yield Reply(topic, None, None, -1, pointer)
+    yield Reply(topic, None, None, -1, [*ours, (OMITTED_HEADER, b"record")])

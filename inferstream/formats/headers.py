@@ -2,10 +2,11 @@
 
 import gc
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from inferstream.schemas.job import Headers
+from inferstream.schemas.batch import Headers
 
 OWN_HEADERS = "inferstream-"
 ERROR_HEADER = "inferstream-error"
@@ -22,7 +23,7 @@ _CREDENTIAL = re.compile(
 """How their names end. A mere `key` or `token` is not enough, since callers find their replies by such headers."""
 
 
-def headers_of_each(records: list[Any]) -> list[Headers | None]:
+def headers_of_each(records: Sequence[Any]) -> list[Headers | None]:
     """The only safe way to call `headers` on confluent-kafka's messages.
 
     Given a name that is not UTF-8, that method sets an exception yet returns a list, in which the name is a null
@@ -59,23 +60,7 @@ def passed_on(headers: Headers) -> Headers:
     return [header for header in headers if not (header[0].startswith(OWN_HEADERS) or is_credential(header[0]))]
 
 
-def without_credentials(headers: list[Headers | None], names: set[str]) -> list[Headers | None]:
-    """For the headers of many records, whose names are `names`."""
-    secret = set(filter(is_credential, names))
-    return [own and [header for header in own if header[0] not in secret] for own in headers] if secret else headers
-
-
 def origin_of(headers: Headers) -> str | None:
     """Where a dead letter that was sent back first was."""
     origin = dict(headers).get(ORIGIN_HEADER)
     return origin[:300].decode(errors="replace") if origin else None
-
-
-def names_in(headers: list[Headers | None]) -> set[str]:
-    return {name for own in headers if own for name, _ in own}
-
-
-def marked(headers: list[Headers | None], names: set[str]) -> list[int]:
-    """The indexes of the records that have a header of ours. `names` are those of all their headers."""
-    ours = {name for name in names if name.startswith(OWN_HEADERS)}
-    return [index for index, own in enumerate(headers) if not ours.isdisjoint(dict(own or ()))] if ours else []

@@ -2,45 +2,36 @@
 
 import re
 from codecs import BOM_UTF8
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from itertools import chain
-from operator import call
-from typing import Annotated, Any, Literal
+from itertools import repeat
+from operator import call, ne
 
 import msgspec
 from msgspec.structs import replace
 
-from inferstream.formats.base import Format, Reply, source_of
-from inferstream.formats.blanks import blank_jobs, for_each, sizes_of
-from inferstream.formats.deadlines import EARLIEST_MS, LATEST_MS, check_milliseconds
-from inferstream.formats.headers import (
-    ERROR_HEADER,
-    headers_of_each,
-    marked,
-    names_in,
-    origin_of,
-    read_headers,
-    without_credentials,
-)
-from inferstream.schemas.columns import attempt
-from inferstream.schemas.config import TOPIC_NAME, Config, Limits
-from inferstream.schemas.encoding import DECODE, ENCODE, UNREADABLE, decoders
-from inferstream.schemas.footprint import check_parse_size, too_large
-from inferstream.schemas.job import Job, Record
-from inferstream.schemas.messages import ABSENT, ErrorEvent, Rejected, Request, Result
+from inferstream.formats.base import Format, Reading, Replies, Reply, checked_value
+from inferstream.formats.deadlines import check_milliseconds
+from inferstream.formats.headers import ERROR_HEADER
+from inferstream.formats.meta import check_meta
+from inferstream.formats.records import Records, source_of, without
+from inferstream.schemas.batch import Headers, Outcome, Outcomes, Requests, Row
+from inferstream.schemas.columns import attempt, where
+from inferstream.schemas.config import TOPIC_NAME, Config
+from inferstream.schemas.encoding import ENCODE, UNREADABLE, decoders
+from inferstream.schemas.footprint import too_large
+from inferstream.schemas.messages import ABSENT, ErrorEvent, Failure, Rejected, Request, Result
 from inferstream.schemas.names import explain, quote
 from inferstream.schemas.units import MiB
 
-MAX_META_BYTES = MiB
-MAX_META_DEPTH = 100
+Failures = dict[int, Failure]
+"""By row. A request's first fault is the one that it is told of."""
 
-_ROUTING = _REPLY_TOPIC, _REPLY_PARTITION = "kafka_replyTopic", "kafka_replyPartition"  # Spring Kafka's
+_REPLY_TOPIC, _REPLY_PARTITION = "kafka_replyTopic", "kafka_replyPartition"  # Spring Kafka's
+_ROUTING = {_REPLY_TOPIC, _REPLY_PARTITION}
+_BLANK = Row()
 _READ_REQUEST = decoders(Request)
-_UNUSUAL = Request(ABSENT)
-_MILLISECONDS = msgspec.Meta(ge=EARLIEST_MS, lt=LATEST_MS)
-_USUAL_DEADLINE = "deadline_ms", Annotated[int, _MILLISECONDS] | Annotated[float, _MILLISECONDS] | None, None
 _READ_FIELDS = decoders(
     msgspec.defstruct("Fields", [(name, msgspec.Raw, ABSENT) for name in Request.__struct_fields__])
 )
@@ -57,152 +48,203 @@ _NOT_JSON = {
 """What encoders write that the parser's own words would not lead anyone to."""
 
 
-class NativeFormat(Format):
+class NativeReplies(Format):
+    """A format that answers with our own results and error events."""
+
+    reply_topic: str
+    """For the requests that name none."""
+
+    def write(self, outcomes: Outcomes) -> Replies:
+        requests = outcomes.requests
+        fields = requests.ids, repeat("ok"), requests.models, outcomes.versions, outcomes.outputs, requests.metas
+        values = list(map(call, [ENCODE[is_json] for is_json in requests.are_json], map(Result, *fields)))
+        usual = self.reply_topic
+        topics = [topic or usual for topic in requests.reply_topics]
+        return Replies(topics, values, requests.keys, requests.reply_partitions, requests.headers)
+
+    def partial(self, outcome: Outcome, sequence: int) -> Reply:
+        request = outcome.request
+        result = Result(request.id, "partial", request.model, outcome.version, outcome.output, request.meta, sequence)
+        topic, value = request.reply_topic or self.reply_topic, ENCODE[request.is_json](result)
+        return Reply(topic, value, request.key, request.reply_partition, request.headers)
+
+    def error(self, request: Row, failure: Failure) -> Iterator[Reply]:
+        source = None if request.record is None else source_of(request.record)
+        model = request.model or (request.name and request.name[:300])
+        event = ErrorEvent(request.id, "error", model, failure, source, request.meta)
+        marker: Headers = [(ERROR_HEADER, failure.code.encode())]
+
+        def reply(key: bytes | None, headers: Headers) -> Reply:
+            topic = request.reply_topic or self.reply_topic
+            return Reply(topic, ENCODE[request.is_json](event), key, request.reply_partition, headers)
+
+        yield reply(request.key, [*(request.headers or ()), *marker])
+        event.meta = ABSENT
+        yield reply(request.key, [*(request.headers or ()), *marker])
+        yield reply(request.key, marker)
+        event.error = replace(failure, message=failure.message[:100])
+        yield reply(None, marker)
+        event.id = str(source)
+        yield reply(None, marker)
+
+
+class NativeFormat(NativeReplies):
+    """Each step of `read` is a pass over the batch, which then looks closer at the rows that call for it."""
+
     def __init__(self, config: Config, default_model: str | None = None) -> None:
         super().__init__(config)
-        self.name = default_model or ""
-        self.topics = {config.topics.replies, self.dead_letters}
-        self._default_model, self._replies = default_model, config.topics.replies
+        self.name = self.default_model = default_model or ""
+        self.reply_topic = config.topics.replies
+        self.topics = {self.reply_topic, self.dead_letters}
         self._allows = lru_cache(4096)(self._is_allowed)
         self._envelope_bytes = config.limits.memory // 32
         """The most that a request may have beside the fields that stay encoded."""
-        literal: Any = Literal
-        model = ("model", literal[tuple(config.models) or None], default_model)
-        self._read_usual = decoders(msgspec.defstruct("Usual", [model, _USUAL_DEADLINE], bases=(Request,)))
+        self._unchecked_bytes = min(self._envelope_bytes, config.limits.record)
 
-    def read(self, records: list[Record]) -> list[Job]:
-        """Does for all usual records together what `_read_any` does for one of any kind, at a tenth of the cost."""
-        values, keys = [record.value() or b" " for record in records], [record.key() for record in records]
-        headers, limits = headers_of_each(records), self.config.limits
-        names, sizes = names_in(headers), sizes_of(values, keys, headers)
-        if max(sizes, default=0) > self._envelope_bytes:
-            values = [value if len(value) <= self._envelope_bytes else b" " for value in values]
-        are_json = [_MEANS_JSON[value[0]] for value in values]
-        requests = attempt(call, [self._read_usual[is_json] for is_json in are_json], values, otherwise=_UNUSUAL)
-        models: list[Any] = [request.model for request in requests]
-        jobs = list(map(Job, requests, are_json, sizes, models, records, keys, without_credentials(headers, names)))
-        for index in marked(headers, names):
-            jobs[index].model = ""
-        largest, is_routed = limits.record, not names.isdisjoint(_ROUTING)
-        for index, job in enumerate(jobs):
-            request = job.request
-            try:
-                if job.model and job.size <= largest:
-                    if request.meta is not ABSENT:
-                        _check_meta(request.meta, job.is_json, limits)
-                    if is_routed or not (request.reply_to is None or self._allows(request.reply_to)):
-                        self._route(job)
-                    if request.id is None:
-                        request.id = str(source_of(job.record))
-                    continue
-            except Rejected:
-                pass
-            jobs[index] = self._read_any(job.record)
-        return jobs
-
-    def parse(self, job: Job, value: bytes | None, *, heeds_deadline: bool = True) -> None:
-        """Fills a blank job from a request's bytes, or raises `Rejected` after keeping what its error event needs."""
-        if not value:
-            raise Rejected("malformed_request", f"the request is {'null' if value is None else 'empty'}")
-        value = value.removeprefix(BOM_UTF8) or value
-        is_json = _MEANS_JSON[value[0]]
-        try:
-            if len(value) > (limit := self.config.limits.record):
-                raise Rejected("too_large", f"the request has {len(value)} bytes; the limit is {limit}")
-            if len(value) > self._envelope_bytes:
-                self._check_envelope(value, is_json)
-            request = _READ_REQUEST[is_json](value)
-            _check_meta(request.meta, is_json, self.config.limits)
-        except (*UNREADABLE, Rejected) as error:
-            self._salvage(job, value, is_json)
-            raise error if isinstance(error, Rejected) else _malformed(error, value, is_json) from None
-        request.id = job.request.id if request.id is None else request.id
-        request.model = request.model or self._default_model
-        request.deadline_ms = request.deadline_ms if heeds_deadline else None
-        job.request, job.is_json = request, is_json
-        if request.model is None:
-            raise Rejected("malformed_request", "the field `model` is missing")
-        self.resolve(job)
-        check_milliseconds("`deadline_ms`", request.deadline_ms)
-
-    def result(self, job: Job) -> Reply:
-        request: Any = job.request
-        value = ENCODE[job.is_json](Result(request.id, "ok", job.model, job.version, job.outcome, request.meta))
-        return request.reply_to or self._replies, value, job.key, job.partition, job.headers
-
-    def partial(self, job: Job, sequence: int, output: Any) -> Reply:
-        request: Any = job.request
-        value = ENCODE[job.is_json](
-            Result(request.id, "partial", job.model, job.version, output, request.meta, sequence)
+    def read(self, records: Records) -> Reading:
+        failures = records.failures()
+        parsed, are_json = self._parse(records, failures)
+        metas = self._metas(parsed, are_json, failures)
+        names, models = self._names_and_models(parsed, failures)
+        requests = replace(
+            records.requests(_BLANK),
+            ids=_ids(parsed, records),
+            inputs=[request.input for request in parsed],
+            params=[request.params for request in parsed],
+            metas=metas,
+            are_json=are_json,
+            names=names,
+            models=models,
+            versions=[request.version for request in parsed],
+            deadlines_ms=self._deadlines(parsed, records, failures),
+            reply_topics=[request.reply_to for request in parsed],
         )
-        return request.reply_to or self._replies, value, job.key, job.partition, job.headers
+        return Reading(self._route(requests, records, failures), failures)
 
-    def error(self, job: Job) -> Iterator[Reply]:
-        request: Any = job.request
-        topic, encode = request.reply_to or self._replies, ENCODE[job.is_json]
-        source = source_of(job.record) if job.record is not None else None
-        model = job.model or (request.model and request.model[:300])
-        event = ErrorEvent(request.id, "error", model, job.outcome, source, request.meta)
-        marker = (ERROR_HEADER, job.outcome.code.encode())
-        yield topic, encode(event), job.key, job.partition, [*(job.headers or ()), marker]
-        event.meta = ABSENT
-        yield topic, encode(event), job.key, job.partition, [*(job.headers or ()), marker]
-        yield topic, encode(event), job.key, job.partition, [marker]
-        event.error = replace(event.error, message=event.error.message[:100])
-        yield topic, encode(event), None, job.partition, [marker]
-        event.id = str(source)
-        yield topic, encode(event), None, job.partition, [marker]
+    def _parse(self, records: Records, failures: Failures) -> tuple[list[Request], list[bool]]:
+        values = records.values
+        are_json = [_MEANS_JSON[value[0]] if value else True for value in values]
+        readers: list[Callable[[bytes | None], Request]] = [_READ_REQUEST[is_json] for is_json in are_json]
+        if max(records.sizes) > self._unchecked_bytes:
+            for row in where(size > self._unchecked_bytes for size in records.sizes):
+                readers[row] = _decline
 
-    def _check_envelope(self, value: bytes, is_json: bool) -> None:
-        fields = _READ_FIELDS[is_json](value)
-        size = len(value) - len(fields.input) - len(fields.params) - len(fields.meta)
-        if size > self._envelope_bytes:
-            raise too_large(f"the request has {size} bytes beside `input`, `params` and `meta`", self.config.limits)
+        def mend(row: int, _: Exception) -> Request:
+            try:
+                return self._parse_with_checks(values[row], are_json[row])
+            except Rejected as rejection:
+                failures.setdefault(row, rejection.failure)
+            request, are_json[row] = self._salvage(values[row] or b"", are_json[row])
+            return request
 
-    def _read_any(self, record: Record) -> Job:
-        jobs = blank_jobs([record], headers_of_each([record]))
-        for_each(jobs, self._read_value)
-        for_each(jobs, self._route)
-        return jobs[0]
+        return attempt(call, readers, values, mend=mend), are_json
 
-    def _read_value(self, job: Job) -> None:
-        is_redriven = bool(origin_of(read_headers(job.record)))
-        self.parse(job, job.record.value(), heeds_deadline=self.heeds_deadlines and not is_redriven)
+    def _parse_with_checks(self, value: bytes | None, is_json: bool) -> Request:
+        """For a value that is large, or is no request as it stands. Raises `Rejected`."""
+        value = checked_value(value, self.config.limits).removeprefix(BOM_UTF8)
+        try:
+            if len(value) > self._envelope_bytes:
+                fields = _READ_FIELDS[is_json](value)
+                size = len(value) - len(fields.input) - len(fields.params) - len(fields.meta)
+                if size > self._envelope_bytes:
+                    reason = f"the request has {size} bytes beside `input`, `params` and `meta`"
+                    raise too_large(reason, self.config.limits)
+            request: Request = _READ_REQUEST[is_json](value)
+        except UNREADABLE as error:
+            raise _malformed(error, value, is_json) from None
+        return request
 
-    def _route(self, job: Job) -> None:
-        """Decides where the reply goes, even for a request that has failed."""
-        request, headers = job.request, job.headers or []
-        routing = {name: value for name, value in headers if name in _ROUTING and value}
-        job.headers = [header for header in headers if header[0] not in _ROUTING]
-        if request.reply_to is None and _REPLY_TOPIC in routing:
-            request.reply_to = routing[_REPLY_TOPIC].decode(errors="replace")
-        if request.reply_to is not None and not self._allows(request.reply_to):
-            topic, request.reply_to = request.reply_to, None
-            raise Rejected("reply_topic_refused", f"the reply topic {quote(topic)} is not in `topics.allowed_replies`")
-        if partition := routing.get(_REPLY_PARTITION):
-            if len(partition) != 4 or partition[0] > 0x7F:
-                raise Rejected("malformed_request", f"the header {_REPLY_PARTITION} is not a 4-byte partition number")
-            job.partition = int.from_bytes(partition)
+    def _salvage(self, value: bytes, is_json: bool) -> tuple[Request, bool]:
+        """The good fields of a bad request, so that its sender can find the error event, and that event's encoding."""
+        request, value, answers_in_json = Request(ABSENT), value.removeprefix(BOM_UTF8), True
+        with suppress(*UNREADABLE):
+            _READ_RAW[is_json](value)
+            answers_in_json = is_json
+            fields = _READ_FIELDS[is_json](value)
+            request.meta = fields.meta
+            for name, read in _SALVAGED.items():
+                if 0 < len(getattr(fields, name)) <= self._envelope_bytes:
+                    with suppress(*UNREADABLE):
+                        setattr(request, name, read[is_json](getattr(fields, name)))
+        return request, answers_in_json
+
+    def _metas(self, parsed: list[Request], are_json: list[bool], failures: Failures) -> list[msgspec.Raw]:
+        metas = [request.meta for request in parsed]
+        for row in where(metas) if any(metas) else ():
+            try:
+                check_meta(metas[row], are_json[row], self.config.limits)
+            except Rejected as rejection:
+                failures.setdefault(row, rejection.failure)
+                metas[row] = ABSENT
+        return metas
+
+    def _names_and_models(self, parsed: list[Request], failures: Failures) -> tuple[Sequence[str | None], list[str]]:
+        default = self.default_model or None
+        names = [request.model or default for request in parsed]
+        models = list(map(self._models.get, names, repeat("")))
+        if models == names:
+            return models, models
+        for row in where(map(ne, names, models)):
+            try:
+                self.resolve(names[row], parsed[row].version)
+            except Rejected as rejection:
+                failures.setdefault(row, rejection.failure)
+        return names, models
+
+    def _deadlines(self, parsed: list[Request], records: Records, failures: Failures) -> list[float | None]:
+        if not self.heeds_deadlines:
+            return [None] * len(parsed)
+        deadlines: list[float | None] = [request.deadline_ms for request in parsed]
+        for row in filter(records.origin, records.marked):  # A dead letter that was sent back is late by nature.
+            deadlines[row] = None
+        for row, deadline in enumerate(deadlines) if deadlines.count(None) < len(deadlines) else ():
+            try:
+                check_milliseconds("`deadline_ms`", deadline)
+            except Rejected as rejection:
+                failures.setdefault(row, rejection.failure)
+        return deadlines
+
+    def _route(self, requests: Requests, records: Records, failures: Failures) -> Requests:
+        """Decides where each reply goes, even for a request that has failed."""
+        if not records.header_names.isdisjoint(_ROUTING):
+            requests = _follow_headers(requests, failures)
+        refused = {topic for topic in set(requests.reply_topics) if topic is not None and not self._allows(topic)}
+        if not refused:
+            return requests
+        topics, partitions = list(requests.reply_topics), list(requests.reply_partitions)
+        for row in where(topic in refused for topic in topics):
+            message = f"the reply topic {quote(topics[row])} is not in `topics.allowed_replies`"
+            failures.setdefault(row, Rejected("reply_topic_refused", message).failure)
+            topics[row], partitions[row] = None, -1
+        return replace(requests, reply_topics=topics, reply_partitions=partitions)
 
     def _is_allowed(self, topic: str) -> bool:
         return re.fullmatch(TOPIC_NAME, topic) is not None and self.config.allows_reply_to(topic)
 
-    def _salvage(self, job: Job, value: bytes, is_json: bool) -> None:
-        """Keeps those fields of a bad request that are good, so that its sender can find and read the error event."""
-        with suppress(*UNREADABLE):
-            _READ_RAW[is_json](value)
-            job.is_json = is_json
-            fields = _READ_FIELDS[is_json](value)
-            for name, read in _SALVAGED.items():
-                if 0 < len(getattr(fields, name)) <= self._envelope_bytes:
-                    with suppress(*UNREADABLE):
-                        setattr(job.request, name, read[is_json](getattr(fields, name)))
-            with suppress(Rejected):
-                _check_meta(fields.meta, is_json, self.config.limits)
-                job.request.meta = fields.meta
-        job.request.model = job.request.model or self._default_model
-        with suppress(Rejected):
-            self.resolve(job)
+
+def _decline(value: bytes | None) -> Request:
+    raise ValueError("it must be checked before it is parsed")
+
+
+def _ids(parsed: list[Request], records: Records) -> list[str | int]:
+    return [records.default_id(row) if request.id is None else request.id for row, request in enumerate(parsed)]
+
+
+def _follow_headers(requests: Requests, failures: Failures) -> Requests:
+    topics, partitions = list(requests.reply_topics), list(requests.reply_partitions)
+    for row, headers in enumerate(requests.headers):
+        for name, value in headers or ():
+            if not value:
+                continue
+            if name == _REPLY_TOPIC and requests.reply_topics[row] is None:
+                topics[row] = value.decode(errors="replace")
+            elif name == _REPLY_PARTITION and len(value) == 4 and value[0] <= 0x7F:
+                partitions[row] = int.from_bytes(value)
+            elif name == _REPLY_PARTITION:
+                message = f"the header {_REPLY_PARTITION} is not a 4-byte partition number"
+                failures.setdefault(row, Failure("malformed_request", message))
+    headers_left = without(requests.headers, _ROUTING)
+    return replace(requests, reply_topics=topics, reply_partitions=partitions, headers=headers_left)
 
 
 def _malformed(error: Exception, value: bytes, is_json: bool) -> Rejected:
@@ -213,29 +255,3 @@ def _malformed(error: Exception, value: bytes, is_json: bool) -> Rejected:
     hints = [hint for pattern, hint in _NOT_JSON.items() if is_json and re.search(pattern, value[:MiB])]
     message = f"the request cannot be read as {'JSON' if is_json else 'MessagePack'}: {error}"
     return Rejected("malformed_request", "; ".join([message, *hints[:1]]))
-
-
-def _check_extension(code: int, data: memoryview) -> None:
-    if code < 0:
-        raise ValueError(f"MessagePack's extension type {code} is reserved")
-
-
-_READ_META = msgspec.msgpack.Decoder(ext_hook=_check_extension).decode, DECODE[True]
-
-
-def _check_meta(meta: msgspec.Raw, is_json: bool, limits: Limits) -> None:
-    """`meta` is copied into the reply as bytes, so it must be something that the reply's readers can parse."""
-    if len(meta) > MAX_META_DEPTH:
-        if len(meta) > MAX_META_BYTES:
-            raise Rejected("too_large", f"`meta` has {len(meta)} bytes; the limit is {MAX_META_BYTES}")
-        check_parse_size(meta, is_json, limits)
-    try:
-        level = [_READ_META[is_json](meta)] if meta else []
-    except (*UNREADABLE, TypeError, ValueError, OverflowError) as error:
-        raise Rejected("malformed_request", f"meta: {explain(error, 'field', None)}") from None
-    if len(meta) > MAX_META_DEPTH:
-        for _ in range(MAX_META_DEPTH + 1):
-            nested = [item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)]
-            if not (level := list(chain.from_iterable(nested))):
-                return
-        raise Rejected("malformed_request", f"`meta` is nested more than {MAX_META_DEPTH} deep")

@@ -1,91 +1,127 @@
-"""The requests that wait for one model. Pure: callers bring their own lock.
+"""The requests that wait for one lane. Pure: callers bring their own lock.
 
 There is no timer. Whoever has a free slot takes what is there, so batches are small when it is quiet and full when it
-is not. Those who submit jobs, told apart by their sinks, take turns, so that an HTTP call does not wait behind
-a topic's backlog.
+is not. Sources take turns, so that an HTTP call does not wait behind a topic's backlog.
 """
 
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, chain
 
+from inferstream.schemas.batch import Requests
 from inferstream.schemas.footprint import COPIES
-from inferstream.schemas.job import Job, size_of
+
+Selector = Callable[[Requests], Sequence[object]]
+"""Gives a column that is true for the requests that it selects."""
 
 _RECALLED = object()
 
 
+class _Queue:
+    def __init__(self) -> None:
+        self.batches: deque[Requests] = deque()
+        self.count = 0
+
+    def __len__(self) -> int:
+        return self.count
+
+    def add(self, requests: Requests) -> None:
+        if requests:
+            self.batches.append(requests)
+            self.count += len(requests)
+
+    def take(self, count: int) -> Requests:
+        taken, wanted = [], min(count, self.count)
+        self.count -= wanted
+        while wanted:
+            first = self.batches.popleft()
+            if len(first) > wanted:
+                # All cuts are made at once, or small batches would copy a large rest again and again.
+                starts = range(wanted, len(first), count)
+                self.batches.extendleft(first.take(range(at, min(at + count, len(first)))) for at in reversed(starts))
+                first = first.take(range(wanted))
+            taken.append(first)
+            wanted -= len(first)
+        return Requests.join(taken)
+
+    def take_fitting(self, count: int, room: int, bytes_each: int) -> tuple[Requests, int]:
+        requests = self.take(count)
+        sizes = requests.sizes_with_content()
+        needed = bytes_each * len(sizes) + COPIES * sum(sizes)
+        if needed <= room or len(requests) <= 1:
+            return requests, needed
+        totals = list(accumulate(bytes_each + COPIES * size for size in sizes))
+        fitting = max(1, bisect_right(totals, room))
+        self.batches.appendleft(requests.take(range(fitting, len(requests))))
+        self.count += len(requests) - fitting
+        return requests.take(range(fitting)), totals[fitting - 1]
+
+    def remove(self, selector: Selector) -> list[Requests]:
+        parts = [requests.split(selector(requests)) for requests in self.batches]
+        self.batches = deque(kept for _, kept in parts if kept)
+        self.count = sum(map(len, self.batches))
+        return [removed for removed, _ in parts if removed]
+
+
 class Batcher:
     def __init__(self) -> None:
-        self._turns: dict[object, deque[Job]] = {}
-        """New jobs by sink, and those that were recalled. In the order of their turns; none is empty."""
-        self._returned: deque[Job] = deque()
-        self._aside: deque[Job] = deque()
+        self._turns: dict[object, _Queue] = {}
+        """New requests by source, and those that were recalled. In the order of their turns; none is empty."""
+        self._returned, self._aside = _Queue(), _Queue()
 
     def __len__(self) -> int:
         # Other threads ask without the lock.
-        return sum(map(len, list(self._turns.values()))) + len(self._returned) + len(self._aside)
+        return sum([queue.count for queue in list(self._turns.values())]) + self._returned.count + self._aside.count
 
-    def __iter__(self) -> Iterator[Job]:
-        return chain(self._returned, self._aside, *self._turns.values())
+    def __iter__(self) -> Iterator[Requests]:
+        return chain.from_iterable(queue.batches for queue in self._queues())
 
     @property
     def aside(self) -> int:
         return len(self._aside)
 
-    def add(self, jobs: list[Job]) -> None:
-        """They must have the same sink."""
-        if jobs:
-            self._turns.setdefault(jobs[0].sink, deque()).extend(jobs)
+    def add(self, requests: Requests, source: object) -> None:
+        if requests:
+            if source not in self._turns:
+                self._turns[source] = _Queue()
+            self._turns[source].add(requests)
 
     def is_filling(self, count: int) -> bool:
-        """Whether all that waits is new, for one sink, and less than a batch."""
+        """Whether all that waits is new, from one source, and less than a batch."""
         return len(self._turns) == 1 and _RECALLED not in self._turns and not self._returned and len(self) < count
 
-    def put_back(self, jobs: Iterable[Job]) -> None:
-        """Returns jobs that were taken before. They go first, since finished ones may be waiting for them."""
-        self._returned.extend(jobs)
+    def put_back(self, requests: Requests) -> None:
+        """Returns requests that were taken before. They go first, since finished ones may be waiting for them."""
+        self._returned.add(requests)
 
-    def set_aside(self, jobs: Iterable[Job]) -> None:
-        """Returns jobs that are not to be taken until they are recalled."""
-        self._aside.extend(jobs)
+    def set_aside(self, requests: Requests) -> None:
+        """Returns requests that are not to be taken until they are recalled."""
+        self._aside.add(requests)
 
     def recall(self, count: int | None = None) -> None:
-        """Lets the jobs that were set aside first, or all of them, take turns with the new ones."""
-        for _ in range(len(self._aside) if count is None else min(count, len(self._aside))):
-            self._turns.setdefault(_RECALLED, deque()).append(self._aside.popleft())
+        """Lets the requests that were set aside first, or all of them, take turns with the new ones."""
+        self.add(self._aside.take(len(self._aside) if count is None else count), _RECALLED)
 
-    def take(self, count: int, room: int, bytes_each: int, *, may_start_new: bool) -> tuple[list[Job], int]:
-        """Takes up to `count` jobs, and at least one, that can be worked on in `room` bytes; says how many it needs."""
+    def take(self, count: int, room: int, bytes_each: int, *, may_start_new: bool) -> tuple[Requests, int]:
+        """Takes up to `count`, and at least one, that can be worked on in `room` bytes; says how many they need."""
         if self._returned or not self._turns:
-            return _take(self._returned, count, room, bytes_each)
+            return self._returned.take_fitting(count, room, bytes_each)
         turn = next(iter(self._turns)) if may_start_new else _RECALLED
-        queue = self._turns.pop(turn, deque())
-        taken = _take(queue, count, room, bytes_each)
+        queue = self._turns.pop(turn, None) or _Queue()
+        taken = queue.take_fitting(count, room, bytes_each)
         if queue:
             self._turns[turn] = queue
         return taken
 
-    def remove(self, condition: Callable[[Job], bool]) -> list[Job]:
-        removed = []
-        for queue in (self._returned, self._aside, *self._turns.values()):
-            if matches := list(filter(condition, queue)):
-                gone = set(matches)
-                kept = [job for job in queue if job not in gone]
-                queue.clear()
-                queue.extend(kept)
-                removed += matches
+    def remove(self, selector: Selector) -> Requests:
+        removed = [requests for queue in self._queues() for requests in queue.remove(selector)]
         self._turns = {turn: queue for turn, queue in self._turns.items() if queue}
-        return removed
+        return Requests.join(removed)
+
+    def _queues(self) -> list[_Queue]:
+        return [self._returned, self._aside, *self._turns.values()]
 
 
-def _take(queue: deque[Job], count: int, room: int, bytes_each: int) -> tuple[list[Job], int]:
-    jobs = [queue.popleft() for _ in range(min(count, len(queue)))]
-    needed = bytes_each * len(jobs) + COPIES * size_of(jobs)
-    if needed > room and jobs:
-        totals = list(accumulate(bytes_each + COPIES * job.size for job in jobs))
-        fitting = max(1, bisect_right(totals, room))
-        queue.extendleft(reversed(jobs[fitting:]))
-        return jobs[:fitting], totals[fitting - 1]
-    return jobs, needed
+def everyone(requests: Requests) -> Sequence[bool]:
+    return [True] * len(requests)

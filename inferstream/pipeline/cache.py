@@ -5,6 +5,7 @@ answered calls shows a model that was loaded again under the same number, for it
 """
 
 import hashlib
+import io
 import pickle
 import threading
 from collections.abc import Callable
@@ -12,12 +13,14 @@ from contextlib import suppress
 from typing import Any
 
 from cachetools import LRUCache
+from msgspec import Raw
 from tritonclient.grpc import service_pb2
 
 from inferstream.pipeline.faults import Wait
+from inferstream.pipeline.results import Answer, Results
 from inferstream.pipeline.runner import Runner
-from inferstream.schemas.job import Job
-from inferstream.schemas.messages import Failure
+from inferstream.schemas.batch import Row
+from inferstream.schemas.columns import Rows
 from inferstream.telemetry import metrics
 from inferstream.triton.endpoint import Endpoint
 from inferstream.triton.errors import TritonError, Unavailable
@@ -34,7 +37,7 @@ class ResultCache:
 
     def __init__(self, name: str, size: int) -> None:
         # A pickle's size is known, and no reply can change it. Only what this process made is ever unpickled.
-        self._results: LRUCache[Any, bytes] = LRUCache(size, lambda result: len(result) + _ENTRY_OVERHEAD)
+        self._results: LRUCache[object, bytes] = LRUCache(size, lambda result: len(result) + _ENTRY_OVERHEAD)
         self._hits, self._misses = metrics.CACHE.labels(name, "hit"), metrics.CACHE.labels(name, "miss")
         self._lock = threading.Lock()
         self._epoch = 0
@@ -43,35 +46,39 @@ class ResultCache:
         """How many calls each is known to have answered."""
         self._steps: dict[Place, list[Place]] = {}
 
-    def serve(self, runner: Runner, jobs: list[Job], run: Callable[[list[Job]], Wait | None]) -> Wait | None:
-        """Gives jobs their remembered results, has `run` serve the others, and remembers theirs."""
+    def serve(self, runner: Runner, results: Results, rows: Rows, run: Callable[[Rows], Wait | None]) -> Wait | None:
+        """Gives `rows` their remembered results, has `run` serve the others, and remembers theirs."""
         place = (runner.endpoint, runner.target.name, runner.target.version)
         versions = self._versions(place)
         state, version = (self._epoch, *versions.values()), versions[place]
-        keys = {job: (state, _digest(job)) for job in jobs if _is_repeatable(runner, job)}
+        digests = [_digest_if_repeatable(runner, request) for request in results.requests.take(rows)]
+        keys = {row: (state, digest) for row, digest in zip(rows, digests, strict=True) if digest}
         with self._lock:
-            found = {job: result for job, key in keys.items() if (result := self._results.get(key))}
-        for job, result in found.items():
-            job.version = version
-            job.outcome, job.outcome_size = pickle.loads(result)
+            found = {row: self._results[key] for row, key in keys.items() if key in self._results}
+        if found:
+            outputs, sizes = zip(*map(pickle.loads, found.values()), strict=True)
+            results.add(Answer(list(found), outputs, sizes, version))
         self._hits.inc(len(found))
-        if len(found) == len(jobs):
+        if len(found) == len(rows):
             return None
-        wait = run([job for job in jobs if job not in found])
-        missed = [job for job in keys if job not in found and job.outcome is not None]
-        self._misses.inc(len(missed))
-        for job in missed:
-            if type(job.outcome) is not Failure and job.version == version:
-                self._keep(keys[job], job)
-        if any(job.version for job in missed):
+        remembered = len(results.answers)
+        wait = run([row for row in rows if row not in found])
+        answers = results.answers[remembered:]
+        settled = set(results.failures).union(*(answer.rows for answer in answers))
+        self._misses.inc(len(settled.intersection(keys)))
+        for answer in answers:
+            for row, output, size in zip(answer.rows, answer.outputs, answer.sizes, strict=True):
+                if row in keys and answer.version == version:
+                    self._keep(keys[row], output, size)
+        if answers:
             with self._lock:
                 self._calls |= {used: self._calls[used] or 1 for used in versions}
         return wait
 
-    def _keep(self, key: Any, job: Job) -> None:
+    def _keep(self, key: object, output: object, size: int) -> None:
         # It may be larger than the cache or, from a user's codec, of a type that pickle refuses.
         with suppress(ValueError, TypeError, AttributeError, RecursionError, pickle.PicklingError):
-            result = pickle.dumps((job.outcome, job.outcome_size), pickle.HIGHEST_PROTOCOL)
+            result = pickle.dumps((output, size), pickle.HIGHEST_PROTOCOL)
             with self._lock:
                 self._results[key] = result
 
@@ -102,10 +109,10 @@ class ResultCache:
         return versions
 
 
-def _is_repeatable(runner: Runner, job: Job) -> bool:
+def _digest_if_repeatable(runner: Runner, request: Row) -> bytes | None:
     with suppress(BaseException):  # A user's codec may raise for a request that `encode` is about to refuse.
-        return runner.codec.is_repeatable(job)
-    return False
+        return _digest(request) if runner.codec.is_repeatable(request) else None
+    return None
 
 
 def _ask(endpoint: Endpoint, method: str, request: Any) -> Any:
@@ -115,12 +122,21 @@ def _ask(endpoint: Endpoint, method: str, request: Any) -> Any:
         raise Unavailable(str(error)) from None
 
 
-def _digest(job: Job) -> bytes:
+def _digest(request: Row) -> bytes:
     """A `ref` stands for its content, but a URL does not: a result is kept under what was fetched from it."""
-    request = job.request
-    fetched = [content for address, content in (job.content or {}).items() if not address.startswith("sha256:")]
-    parts = [request.input, request.params, *filter(None, fetched)]
-    digest = hashlib.sha256(repr((job.is_json, *map(len, parts))).encode())
+    files = request.content.files if request.content else {}
+    fetched = [file for address, file in files.items() if not address.startswith("sha256:")]
+    input = request.input if isinstance(request.input, Raw) else _flattened(request.input)
+    parts = [input, request.params, *fetched]
+    digest = hashlib.sha256(repr((request.is_json, input is request.input, *map(len, parts))).encode())
     for part in parts:
         digest.update(part)
     return digest.digest()
+
+
+def _flattened(input: object) -> bytes:
+    """Bytes that are the same for equal inputs. A pickle's memo would make them depend on which parts are shared."""
+    pickler = pickle.Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    pickler.fast = True
+    pickler.dump(input)
+    return file.getvalue()

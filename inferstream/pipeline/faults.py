@@ -20,15 +20,15 @@ on what the model does meanwhile with other requests or with the *witness*, one 
 """
 
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from math import inf
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from msgspec.structs import replace
 
-from inferstream.schemas.job import History
+from inferstream.schemas.batch import History
 from inferstream.schemas.messages import Failure
 
 _TRIES, _TRIES_IF_FAMILIAR, _TRIES_IF_REFUSED = 25, 6, 3
@@ -42,11 +42,7 @@ _CRASHES_TO_RUN_ALONE, _CRASHES_TO_FAIL = 2, 5
 _CRASHED = Failure("inference_failed", "the model went down each time that it was given this request", retryable=True)
 
 
-class Row(Protocol):
-    history: History | None
-
-
-R = TypeVar("R", bound=Row)
+R = TypeVar("R", bound=Hashable)
 T = TypeVar("T")
 
 
@@ -79,7 +75,7 @@ class Health(Enum):
 class Setback(Generic[R]):
     """Rows that failed together. `failure` is the outcome of one that turns out to be the cause."""
 
-    rows: list[R]
+    rows: Sequence[R]
     fault: Fault
     failure: Failure
 
@@ -88,7 +84,7 @@ class Setback(Generic[R]):
 class Run(Generic[R]):
     """Try these rows once, and send back a list of `Setback`. The other rows are done."""
 
-    rows: list[R]
+    rows: Sequence[R]
     is_dangerous: bool = False
     """Whether it may take the server down, so that no other such run should be under way."""
 
@@ -114,27 +110,37 @@ class Wait:
 Steps = Generator[Run[R] | Probe | Fail[R] | Wait, Any, T]
 
 
-class FaultIsolator(Generic[R]):
-    """One version of a model on one server. Several batches may be in `serve` at once."""
+class Evidence:
+    """What is known of one version of a model on one server. The isolators of all its batches share it."""
 
     def __init__(self, grace: float, clock: Callable[[], float]) -> None:
-        self._grace, self._clock = grace, clock
-        self._is_down = False
-        self._answered_at = self._recovered_at = self._doubted_at = -inf
-        self._familiar: deque[str] = deque(maxlen=32)
+        self.grace, self.clock = grace, clock
+        self.is_down = False
+        self.answered_at = self.recovered_at = self.doubted_at = -inf
+        self.familiar: deque[str] = deque(maxlen=32)
+        """The beginnings of errors that were proven to be a request's fault."""
 
     def answered(self, began: float) -> None:
         """Records that a call succeeded, be it a run or a probe. It shows that the model worked when it began."""
-        self._answered_at = max(self._answered_at, began)
+        self.answered_at = max(self.answered_at, began)
 
-    def serve(self, rows: list[R]) -> Steps[R, None]:
-        if self._is_down:
+
+class FaultIsolator(Generic[R]):
+    """Steers one batch. `histories` has those of its rows that have failed before, and makes one for any other."""
+
+    def __init__(self, model: Evidence, histories: Mapping[R, History]) -> None:
+        self._model, self._histories, self._clock = model, histories, model.clock
+
+    def serve(self, rows: Sequence[R]) -> Steps[R, None]:
+        if self._model.is_down:
             rows = yield from self._recover(rows)
-        resting, dangerous = [], []
-        if known := [row for row in rows if row.history]:
+        resting, dangerous, histories = [], [], self._histories
+        if histories:
+            known = [row for row in rows if row in histories]
             # Nothing has changed for these, so one at a time is enough to notice when the model starts to work.
-            resting = sorted(filter(self._is_resting, known), key=lambda row: _history(row).failed_at)[1:]
-            dangerous = sorted(set(filter(_is_dangerous, known)) - set(resting), key=lambda row: _history(row).crashes)
+            resting = sorted(filter(self._is_resting, known), key=lambda row: histories[row].failed_at)[1:]
+            dangerous = list(set(filter(self._is_dangerous, known)) - set(resting))
+            dangerous.sort(key=lambda row: histories[row].crashes)
             left_out = {*resting, *dangerous}
             rows = [row for row in rows if row not in left_out]
         is_undecided = False
@@ -142,30 +148,30 @@ class FaultIsolator(Generic[R]):
             suspects = yield from self._search(group, must_probe=True)
             is_undecided |= yield from self._decide(suspects)
         if is_undecided or resting:
-            yield Wait(Health.WORKS if self._answered_at > -inf else Health.UNPROVEN)
+            yield Wait(Health.WORKS if self._model.answered_at > -inf else Health.UNPROVEN)
 
-    def _recover(self, rows: list[R]) -> Steps[R, list[R]]:
+    def _recover(self, rows: Sequence[R]) -> Steps[R, Sequence[R]]:
         """Goes on only if the model works again. Returns the rows that are left."""
         health = yield Probe()
         if health is Health.SICK:
             # The model may have been replaced by one that fails only the witness. A row that succeeds takes its place.
-            row = min(rows, key=lambda row: _history(row).failed_at)
-            _history(row).failed_at = self._clock()
-            if not (yield Run([row], _is_dangerous(row))):
-                rows = [other for other in rows if other is not row]
+            row = min(rows, key=lambda row: self._histories[row].failed_at)
+            self._histories[row].failed_at = self._clock()
+            if not (yield Run([row], self._is_dangerous(row))):
+                rows = [other for other in rows if other != row]
                 health = yield Probe()
         if health not in (Health.WORKS, Health.UNPROVEN):
             yield Wait(health)
-        self._is_down, self._recovered_at = False, self._clock()
+        self._model.is_down, self._model.recovered_at = False, self._clock()
         return rows
 
-    def _search(self, rows: list[R], *, must_probe: bool = False) -> Steps[R, list[Setback[R]]]:
+    def _search(self, rows: Sequence[R], *, must_probe: bool = False) -> Steps[R, list[Setback[R]]]:
         """Runs `rows`, and returns those that fail alone."""
-        setbacks: list[Setback[R]] = yield Run(rows, len(rows) == 1 and _is_dangerous(rows[0]))
+        setbacks: list[Setback[R]] = yield Run(rows, len(rows) == 1 and self._is_dangerous(rows[0]))
         for setback in setbacks:
             if len(setback.rows) == 1:
                 self._count_try(setback)
-            if setback.fault is Fault.BUSY and _count_refusal(setback.rows) < _BUSY_TRIES:
+            if setback.fault is Fault.BUSY and self._count_refusal(setback.rows) < _BUSY_TRIES:
                 yield Wait(Health.BUSY)
         faults = {setback.fault for setback in setbacks} - {Fault.LOCAL}
         if faults and (must_probe or faults - {Fault.FAILED, Fault.REFUSED}):
@@ -181,7 +187,7 @@ class FaultIsolator(Generic[R]):
                 yield Fail(setback.rows[0], setback.failure)
                 continue
             if not found and setback.fault is Fault.FAILED:
-                self._doubted_at = self._clock()
+                self._model.doubted_at = self._clock()
             suspects += found
         return suspects
 
@@ -206,20 +212,20 @@ class FaultIsolator(Generic[R]):
             for row in again:
                 found = yield from self._search([row])
                 if not found:
-                    self._doubted_at = self._clock()
+                    self._model.doubted_at = self._clock()
                 suspects += found
         return is_undecided
 
     def _verdict(self, suspect: Setback[R]) -> Failure | None:
         (row,), fault = suspect.rows, suspect.fault
-        tries = _history(row).tries
+        tries = self._histories[row].tries
         if fault is Fault.REFUSED:
             return suspect.failure if tries >= _TRIES_IF_REFUSED else None
         if fault is Fault.FAILED and self._has_answered_since(row):
             beginning = "".join(filter(str.isalpha, suspect.failure.message))[:20]
-            if tries >= _TRIES and beginning not in self._familiar:
-                self._familiar.append(beginning)
-            is_familiar = beginning in self._familiar and self._clock() > self._doubted_at + _DOUBT_SECONDS
+            if tries >= _TRIES and beginning not in self._model.familiar:
+                self._model.familiar.append(beginning)
+            is_familiar = beginning in self._model.familiar and self._clock() > self._model.doubted_at + _DOUBT_SECONDS
             if tries >= (_TRIES_IF_FAMILIAR if is_familiar else _TRIES):
                 return suspect.failure
             if tries < _TRIES_IF_FAMILIAR:
@@ -235,16 +241,18 @@ class FaultIsolator(Generic[R]):
             if health is Health.SICK:
                 health = yield Probe()
                 if health is Health.WORKS:
-                    self._doubted_at = self._clock()
+                    self._model.doubted_at = self._clock()
         if health is Health.UNPROVEN and has_timed_out:  # To halve the batch would take one time-out after another.
             health = Health.HUNG
         if health in (Health.SICK, Health.HUNG, Health.DOWN):
-            self._is_down = True
+            self._model.is_down = True
             for row in under_way:
-                history = _history(row)
+                history = self._histories[row]
                 history.crashes += 1
                 history.crashed_since = min(history.crashed_since, self._clock())
-                is_certain = self._answered_at > -inf or self._clock() >= history.crashed_since + self._grace
+                is_certain = (
+                    self._model.answered_at > -inf or self._clock() >= history.crashed_since + self._model.grace
+                )
                 if len(under_way) == 1 and history.crashes >= _CRASHES_TO_FAIL and is_certain:
                     yield Fail(row, _CRASHED)
         if health not in (Health.WORKS, Health.UNPROVEN):
@@ -252,7 +260,7 @@ class FaultIsolator(Generic[R]):
 
     def _count_try(self, alone: Setback[R]) -> None:
         (row,) = alone.rows
-        history = _history(row)
+        history = self._histories[row]
         if history.fault is not alone.fault:
             history.fault, history.tries = alone.fault, 0
         history.tries += alone.fault is Fault.REFUSED or self._has_answered_since(row)
@@ -260,30 +268,25 @@ class FaultIsolator(Generic[R]):
         history.failing_since = min(history.failing_since, history.failed_at)
 
     def _has_answered_since(self, row: R) -> bool:
-        return self._answered_at > _history(row).failed_at
+        return self._model.answered_at > self._histories[row].failed_at
 
     def _is_overdue(self, row: R) -> bool:
         """The grace starts again after an outage, but not for ever: a model may keep going down and coming back."""
-        history = _history(row)
-        since = history.failing_since if history.tries >= _TRIES else max(history.failing_since, self._recovered_at)
-        return self._clock() >= since + self._grace
+        history = self._histories[row]
+        since = (
+            history.failing_since if history.tries >= _TRIES else max(history.failing_since, self._model.recovered_at)
+        )
+        return self._clock() >= since + self._model.grace
 
     def _is_resting(self, row: R) -> bool:
-        has_failed_alone = _history(row).failed_at > self._recovered_at
+        has_failed_alone = self._histories[row].failed_at > self._model.recovered_at
         return has_failed_alone and not self._has_answered_since(row) and not self._is_overdue(row)
 
+    def _is_dangerous(self, row: R) -> bool:
+        return row in self._histories and self._histories[row].crashes >= _CRASHES_TO_RUN_ALONE
 
-def _history(row: Row) -> History:
-    row.history = row.history or History()
-    return row.history
-
-
-def _is_dangerous(row: Row) -> bool:
-    return _history(row).crashes >= _CRASHES_TO_RUN_ALONE if row.history else False
-
-
-def _count_refusal(rows: list[R]) -> int:
-    """Returns how often a full queue has turned away the row that it has turned away most."""
-    for row in rows:
-        _history(row).refusals += 1
-    return max(_history(row).refusals for row in rows)
+    def _count_refusal(self, rows: Sequence[R]) -> int:
+        """Returns how often a full queue has turned away the row that it has turned away most."""
+        for row in rows:
+            self._histories[row].refusals += 1
+        return max(self._histories[row].refusals for row in rows)

@@ -9,13 +9,15 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from inferstream.errors import SetupError
-from inferstream.pipeline.batcher import Batcher
+from inferstream.pipeline.batcher import Batcher, Selector, everyone
 from inferstream.pipeline.budget import Budget
 from inferstream.pipeline.faults import Health, Wait
 from inferstream.pipeline.replica import Replica
+from inferstream.pipeline.results import Results, Served
 from inferstream.pipeline.slot import Abandoned, Slot
+from inferstream.schemas.batch import NO_REQUESTS, Outcomes, Requests
+from inferstream.schemas.columns import where
 from inferstream.schemas.footprint import COPIES
-from inferstream.schemas.job import Job, outcome_size_of
 from inferstream.schemas.messages import Failure
 from inferstream.schemas.model_config import ModelConfig
 from inferstream.telemetry import metrics
@@ -24,6 +26,7 @@ from inferstream.triton.errors import TritonError
 log = logging.getLogger(__name__)
 
 _EXPIRED = Failure("deadline_exceeded", "`deadline_ms`, which is a Unix time, passed before the model could be called")
+_OVERLOOKED = Failure("inference_failed", "the codec neither encoded the request nor failed it")
 _BUSY_PAUSE_SECONDS = 0.05
 _GATHER_SECONDS = 1
 """The longest that a lane waits to fill a batch, which it only does while there is a backlog."""
@@ -38,8 +41,10 @@ class Shared(NamedTuple):
     lock: threading.Condition
     spawn: Callable[[Callable[[], None]], None]
     """Runs a function on another thread."""
-    settle: Callable[[list[Job]], None]
-    """Takes jobs that are finished or lack content."""
+    settle: Callable[[Outcomes], None]
+    """Hands outcomes to their sinks."""
+    fetch: Callable[[Requests, str], None]
+    """Takes a request that lacks the content at an address."""
 
 
 class Lane:
@@ -54,7 +59,7 @@ class Lane:
         self.is_failing = not replicas
         """Whether it is down, or its last batch had to wait. A sick server reports ready between failures."""
         self._config = config
-        self._budget, self._lock, self._spawn, self._settle = shared
+        self._budget, self._lock, self._spawn, self._settle, self._fetch = shared
         self._slots: set[Slot] = set()
         self._stock, self._dispatched_at = 1, 0.0
         self._progress, self._is_unproven = 0, False
@@ -98,18 +103,18 @@ class Lane:
             self._stock, share = max(2 * codec.window, 2 * slots), self._budget.work.share // slots
             if self.is_gathering and self._may_fill(codec.window):
                 return
-            jobs, estimate = self.waiting.take(
+            requests, estimate = self.waiting.take(
                 codec.window,
                 min(room, share),
                 max(codec.request_bytes, COPIES * self._output_bytes),
                 may_start_new=self._budget.outcomes.room(self.name) > 0,
             )
-            if not jobs:
+            if not requests:
                 return
             self._dispatched_at = time.monotonic()
             # Equally busy servers take turns.
             self.replicas = [*(other for other in self.replicas if other is not replica), replica]
-            slot = Slot(jobs, self.name, estimate, share, self._budget, self._lock)
+            slot = Slot(requests, self.name, estimate, share, self._budget, self._lock)
             self._slots.add(slot)
             replica.busy += 1
             self._lock.notify_all()
@@ -128,7 +133,7 @@ class Lane:
     def is_healthy(self) -> bool:
         """Whether a server would answer a request now. It makes a call, which may hang."""
         with self._lock:
-            slot = Slot([], self.name, 0, 0, self._budget, self._lock)
+            slot = Slot(NO_REQUESTS, self.name, 0, 0, self._budget, self._lock)
         try:
             good = [Health.WORKS] if self._slots else [Health.WORKS, Health.UNPROVEN]  # Its first calls may hang.
             return any(replica.health(slot) in good for replica in self.replicas)
@@ -145,24 +150,21 @@ class Lane:
     def expire(self) -> None:
         """Fails the waiting requests whose deadlines have passed."""
         now = time.time() * 1000
-        self.fail(lambda job: job.request.deadline_ms is not None and job.request.is_late(now), _EXPIRED)
-
-    def fail(self, condition: Callable[[Job], bool], failure: Failure) -> None:
-        """Fails the waiting requests that meet `condition`."""
         with self._lock:
-            jobs = self.waiting.remove(condition)
-        self._fail(jobs, failure)
+            expired = self.waiting.remove(lambda requests: requests.are_late(now))
+        self.fail(expired, _EXPIRED)
 
-    def hand_over(self, jobs: set[Job]) -> list[Job]:
-        """Gives up those of `jobs` that still wait, now that their fate is known."""
+    def hand_over(self, selector: Selector) -> Requests:
+        """Gives up waiting requests, now that their fate is known."""
         with self._lock:
-            self._progress += bool(jobs)
-            return self.waiting.remove(jobs.__contains__)
+            requests = self.waiting.remove(selector)
+            self._progress += bool(requests)
+            return requests
 
-    def resume(self, jobs: list[Job]) -> None:
-        """Takes jobs that have waited elsewhere."""
+    def resume(self, requests: Requests) -> None:
+        """Takes requests that have waited elsewhere."""
         with self._lock:
-            self.waiting.put_back(jobs)
+            self.waiting.put_back(requests)
             self.dispatch()
 
     def evict(self, failure: Failure, patience: float) -> int:
@@ -171,16 +173,16 @@ class Lane:
             is_hung = any(slot.has_waited(patience) for slot in self._slots)
             if self._is_unproven and not (is_hung or self.problem):
                 # Its calls do return, so a request that has not been tried may be the first that it answers.
-                jobs = self.waiting.remove(lambda job: job.history is not None)
+                requests = self.waiting.remove(attrgetter("histories"))
             else:
-                jobs = self.waiting.remove(lambda _: True) + [job for slot in self._slots for job in slot.abandon()]
-        self._fail(jobs, failure)
-        return len(jobs)
+                requests = Requests.join([*(slot.abandon() for slot in self._slots), self.waiting.remove(everyone)])
+        self.fail(requests, failure)
+        return len(requests)
 
-    def _fail(self, jobs: list[Job], failure: Failure) -> None:
-        for job in jobs:
-            job.outcome, job.outcome_size = failure, 0
-        self._settle(jobs)
+    def fail(self, requests: Requests, failure: Failure) -> None:
+        """Fails requests that have been taken out of it."""
+        if requests:
+            self._settle(Outcomes.failed(requests, failure))
 
     def _may_fill(self, count: int) -> bool:
         is_in_time = time.monotonic() - self._dispatched_at < _GATHER_SECONDS
@@ -191,28 +193,24 @@ class Lane:
 
     def _serve(self, replica: Replica, slot: Slot) -> None:
         """Runs on a thread of its own."""
-        now = time.time() * 1000
-        expired = [job for job in slot.jobs if job.request.deadline_ms is not None and job.request.is_late(now)]
-        for job in expired:
-            job.outcome = _EXPIRED
-        timely = [job for job in slot.jobs if job.outcome is None] if expired else slot.jobs
+        results, rows = Results(slot.requests), range(len(slot.requests))
+        results.failures = dict.fromkeys(where(slot.requests.are_late(time.time() * 1000)), _EXPIRED)
+        timely = results.untried(rows) if results.failures else rows
         try:
-            wait = replica.serve(timely, slot) if timely else None
+            wait = replica.serve(results, timely, slot) if timely else None
         except Abandoned:
-            return self._finish(replica, slot, [], [], None)
-        done, left = slot.jobs, []
-        if wait or slot.is_full:
-            left = [job for job in done if job.outcome is None and not job.lacks_content]
-            done = [job for job in done if job.outcome is not None or job.lacks_content]
-            for job in left:
-                job.outcome_size = 0
+            return self._finish(replica, slot, Served(None), None)
+        served = results.close()
         if wait:
-            metrics.RETRIES.labels(self.model).inc(len(left))
+            metrics.RETRIES.labels(self.model).inc(len(served.left))
             self._react(replica, wait.health)
         elif timely:
             self.is_failing = self._is_unproven = False
             slot.responses += 1  # even if the cache or the codec gave them all
-        self._finish(replica, slot, done, left, wait)
+        if served.left and not (wait or slot.is_full):
+            self.fail(served.left, _OVERLOOKED)
+            served = served._replace(left=NO_REQUESTS)
+        self._finish(replica, slot, served, wait)
 
     def _react(self, replica: Replica, health: Health) -> None:
         self.is_failing, self._is_unproven = True, health is Health.UNPROVEN
@@ -223,13 +221,16 @@ class Lane:
         else:
             self._mark(replica, f"its calls fail; {_SEE_LOG}")
 
-    def _finish(self, replica: Replica, slot: Slot, done: list[Job], left: list[Job], wait: Wait | None) -> None:
-        is_news = self.waiting.aside and any(job.history and job.outcome is not None for job in done)
+    def _finish(self, replica: Replica, slot: Slot, served: Served, wait: Wait | None) -> None:
+        done, lacking, left = served
+        if done:
+            with self._lock:
+                self._budget.outcomes.add(self.name, sum(done.sizes))
+            self._settle(done)
+        for request, address in lacking:
+            self._fetch(request, address)
         with self._lock:
-            self._budget.outcomes.add(self.name, outcome_size_of(done))
-        self._settle(done)
-        with self._lock:
-            if is_news:
+            if self.waiting.aside and done and any(done.requests.histories):  # One was decided, so the others may be.
                 self.waiting.recall()
             health = wait.health if wait else None
             # These let the other requests go first, which may show whose fault it is.

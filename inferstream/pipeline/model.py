@@ -1,8 +1,9 @@
 """A configured model: a lane for each of its versions, so that one that is broken holds up no other."""
 
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -10,15 +11,13 @@ from inferstream.pipeline.cache import ResultCache
 from inferstream.pipeline.lane import Lane, Shared
 from inferstream.pipeline.replica import Replica
 from inferstream.pipeline.witness import Witness
-from inferstream.schemas.columns import group
+from inferstream.schemas.batch import Outcomes, Requests, Sink, Version
+from inferstream.schemas.columns import Rows, groups, pick
 from inferstream.schemas.config import Config
-from inferstream.schemas.job import Job, outcome_size_of
 from inferstream.schemas.messages import Failure, Rejected
 from inferstream.schemas.names import quote
 from inferstream.triton.endpoint import Endpoint
 from inferstream.triton.errors import TritonError, for_callers
-
-Version = str | int | None
 
 
 class Model:
@@ -51,12 +50,12 @@ class Model:
     def lane_for(self, version: Version) -> Lane:
         return self._by_version.get(_key(version), self._unsorted)
 
-    def add(self, jobs: list[Job]) -> None:
-        """Needs the lock. The jobs must have the same sink."""
-        for lane, own in self._by_lane(jobs).items():
+    def add(self, requests: Requests, sink: Sink) -> None:
+        """Needs the lock."""
+        for lane, rows in self._by_lane(requests.versions).items():
             if not lane.waiting and lane.is_failing and lane not in self.configured:
                 self._shared.spawn(self.sort)
-            lane.waiting.add(own)
+            lane.waiting.add(requests.take(rows), sink)
             lane.dispatch()
 
     def sort(self) -> None:
@@ -69,37 +68,44 @@ class Model:
         finally:
             self._sorting.release()
 
-    def release_outcomes(self, jobs: list[Job]) -> None:
-        """Needs the lock."""
-        has_versions = len(self.lanes) > 2
-        for lane, own in (self._by_lane(jobs) if has_versions else {self.default: jobs}).items():
-            self._shared.budget.outcomes.add(lane.name, -outcome_size_of(own))
+    def count_outcomes(self, outcomes: Outcomes, rows: Rows, sign: int) -> None:
+        """Adds the outputs at `rows` to the budget or, with a `sign` of -1, takes them off. Needs the lock."""
+        sizes = pick(outcomes.sizes, rows)
+        for lane, own in self._by_lane(pick(outcomes.requests.versions, rows)).items():
+            self._shared.budget.outcomes.add(lane.name, sign * sum(pick(sizes, own)))
         for lane in self.lanes:
             lane.dispatch()
 
-    def _by_lane(self, jobs: list[Job]) -> dict[Lane, list[Job]]:
-        versions = [job.request.version for job in jobs]
+    def _by_lane(self, versions: Sequence[Version]) -> dict[Lane, Rows]:
         lanes = {version: self.lane_for(version) for version in set(versions)}
-        return group(jobs, list(map(lanes.__getitem__, versions))) if len(lanes) != 1 else {lanes[versions[0]]: jobs}
+        if len(lanes) == 1:
+            return {lanes[versions[0]]: range(len(versions))}
+        return groups([lanes[version] for version in versions])
 
     def _sort_waiting(self) -> bool:
-        """Returns whether Triton answered. Its answer may be out of date for a job that came after the question."""
+        """Returns whether Triton answered. Its answer may be out of date for a request that came after the question."""
         with self._shared.lock:
             down = [lane for lane in self.lanes if lane.problem and lane not in self.configured]
             waiting = {lane: set(lane.waiting) for lane in (self._unsorted, *down)}
         loaded = self._loaded_versions() if any(waiting.values()) else set()
         if not loaded:
             return False
-        versions = {_key(job.request.version) for jobs in waiting.values() for job in jobs}
-        failures = {version: self._bring_up(version, loaded) for version in versions}
-        for lane, jobs in waiting.items():
-            refused = lane.hand_over({job for job in jobs if failures[_key(job.request.version)]})
-            for job in refused:
-                job.outcome = failures[_key(job.request.version)]
-            self._shared.settle(refused)
-        with self._shared.lock:
-            for lane, own in self._by_lane(self._unsorted.hand_over(waiting[self._unsorted])).items():
-                lane.resume(own)
+        versions = {version for batches in waiting.values() for requests in batches for version in requests.versions}
+        failures = {version: self._bring_up(_key(version), loaded) for version in versions}
+
+        def is_decided(lane: Lane, requests: Requests) -> Sequence[object]:
+            if requests not in waiting[lane]:
+                return ()
+            return [lane is self._unsorted or failures[version] for version in requests.versions]
+
+        for lane in waiting:
+            with self._shared.lock:
+                decided = lane.hand_over(partial(is_decided, lane))
+                refused, accepted = decided.split([failures[version] for version in decided.versions])
+                for target, rows in self._by_lane(accepted.versions).items():
+                    target.resume(accepted.take(rows))
+            if refused:
+                self._shared.settle(Outcomes.unserved(refused, [failures[version] for version in refused.versions]))
         return True
 
     def _loaded_versions(self) -> set[str]:

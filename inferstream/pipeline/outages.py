@@ -11,10 +11,10 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from functools import partial
 
-from inferstream.pipeline.courier import Courier
+from inferstream.pipeline.content_fetcher import ContentFetcher
 from inferstream.pipeline.lane import Lane, Shared
 from inferstream.pipeline.model import Model
-from inferstream.schemas.job import Job
+from inferstream.schemas.batch import Version
 from inferstream.schemas.messages import Failure, Rejected
 from inferstream.schemas.units import Duration
 
@@ -43,10 +43,10 @@ class Stall:
 class Outages:
     """Any thread may call it."""
 
-    def __init__(self, models: Mapping[str, Model], courier: Courier, grace: Duration, shared: Shared) -> None:
+    def __init__(self, models: Mapping[str, Model], fetcher: ContentFetcher, grace: Duration, shared: Shared) -> None:
         self.blocking: Collection[str] = ()
         """Models for whose requests the finished replies of others wait."""
-        self._models, self._courier, self._grace, self._spawn = models, courier, grace, shared.spawn
+        self._models, self._fetcher, self._grace, self._spawn = models, fetcher, grace, shared.spawn
         self._stalls: dict[Lane, Stall] = defaultdict(Stall)
         self._store = Stall()
         self._default_progress: dict[Lane, int] = {}
@@ -55,7 +55,7 @@ class Outages:
 
     def watch(self, closed: threading.Event) -> None:
         while not closed.wait(TICK_SECONDS):
-            self._store.tick(self._courier.progress, bool(self._courier.waiting_models), self._grace)
+            self._store.tick(self._fetcher.progress, bool(self._fetcher.waiting_models), self._grace)
             lanes = [lane for model in self._models.values() for lane in model.lanes]
             for lane in lanes:
                 self._stalls[lane].tick(lane.progress, lane.waits_for_triton, self._grace)
@@ -73,10 +73,9 @@ class Outages:
     def is_stalled(self, model: str) -> bool:
         return bool(self._stalled_lanes(model)) or self._waits_for_store(model)
 
-    def lane_of(self, job: Job) -> Lane:
-        model = self._models[job.model]
-        lane = model.lane_for(job.request.version)
-        return lane if lane.replicas else model.default
+    def lane_of(self, model: str, version: Version) -> Lane:
+        lane = self._models[model].lane_for(version)
+        return lane if lane.replicas else self._models[model].default
 
     def could_serve(self, lane: Lane) -> bool:
         """Whether nothing is known that would keep a request for `lane` from being answered."""
@@ -114,7 +113,7 @@ class Outages:
         for lane in self._stalled_lanes(model):
             self._evict_lane(lane)
         if self._waits_for_store(model):
-            self._courier.evict(model, self._failure("the store"), partial(self._report, model))
+            self._fetcher.evict(model, self._failure("the store"), partial(self._report, model))
 
     def _evict_lane(self, lane: Lane) -> None:
         name = lane.name if lane.replicas else lane.model
@@ -128,7 +127,7 @@ class Outages:
         return [lane for lane in lanes if self._stalls[lane].seconds >= self._grace]
 
     def _waits_for_store(self, model: str) -> bool:
-        return self._store.seconds >= self._grace and model in self._courier.waiting_models
+        return self._store.seconds >= self._grace and model in self._fetcher.waiting_models
 
     def _failure(self, what: str) -> Failure:
         message = f"{what} has answered nothing for over {self._grace}, and held up other requests"

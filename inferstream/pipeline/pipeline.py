@@ -2,22 +2,22 @@
 
 import logging
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from inferstream.codecs import check_config
 from inferstream.errors import SetupError
-from inferstream.pipeline.allowance import Allowance
 from inferstream.pipeline.budget import Budget
-from inferstream.pipeline.courier import Courier
+from inferstream.pipeline.content_budget import ContentBudget
+from inferstream.pipeline.content_fetcher import ContentFetcher
 from inferstream.pipeline.lane import Lane, Shared
 from inferstream.pipeline.model import Model
 from inferstream.pipeline.outages import Outages
-from inferstream.schemas.columns import group
+from inferstream.schemas.batch import Outcome, Outcomes, Requests, Sink, Ticket
+from inferstream.schemas.columns import groups, pick
 from inferstream.schemas.config import Config
 from inferstream.schemas.footprint import COPIES, largest_request
-from inferstream.schemas.job import Job, Sink, by_model, size_of
 from inferstream.telemetry import watchdog
 from inferstream.triton.access import check_access
 from inferstream.triton.endpoint import Endpoint
@@ -29,10 +29,10 @@ _PROBE_SECONDS = 0.5
 
 
 class Pipeline:
-    """Takes jobs, and hands each to its sink with an outcome. Any thread may call it.
+    """Takes requests, and hands their outcomes to the sinks that their tickets name. Any thread may call it.
 
-    A job counts against the budget from `submit` until its sink passes it to `release`. `submit` itself never refuses:
-    a source asks `has_room` first.
+    A request counts against the budget from `submit` until its sink passes its outcome to `release`. `submit` itself
+    never refuses: a source asks `has_room` first.
     """
 
     def __init__(self, config: Config, on_crash: Callable[[BaseException], None]) -> None:
@@ -43,17 +43,17 @@ class Pipeline:
         self._closed = threading.Event()
         self._gathering: set[str] = set()
         self._threads = ThreadPoolExecutor(_THREADS, "lane")
-        self._allowance = Allowance(self.budget, self._lock)
-        self._courier = Courier(config, self._allowance, self._resume, on_crash)
-        self.store = self._courier.store
+        self._content_budget = ContentBudget(self.budget, self._lock)
+        self._fetcher = ContentFetcher(config, self._content_budget, self._resume, self._settle, on_crash)
+        self.store = self._fetcher.store
         shared_bytes = self.budget.work.size // len(config.triton.url)
         largest_answer = largest_request(config.limits) // COPIES
         self._endpoints = [Endpoint(url, config.triton, shared_bytes, largest_answer) for url in config.triton.url]
-        shared = Shared(self.budget, self._lock, self._spawn, self._settle)
+        shared = Shared(self.budget, self._lock, self._spawn, self._settle, self._fetcher.fetch)
         self.models = {name: Model(name, config, self._endpoints, shared) for name in config.models}
         self.lanes = {name: model.default for name, model in self.models.items()}
         """For each model, the lane of requests that name no version."""
-        self.outages = Outages(self.models, self._courier, config.limits.outage_grace, shared)
+        self.outages = Outages(self.models, self._fetcher, config.limits.outage_grace, shared)
 
     def start(self, *, may_evict: bool = False) -> None:
         """Raises `SetupError` for a model that is configured wrongly; one that Triton lacks is only an outage.
@@ -77,17 +77,12 @@ class Pipeline:
         if may_evict:
             self._spawn(partial(self.outages.watch, self._closed))
 
-    def submit(self, model: str, jobs: list[Job], sink: Sink) -> None:
-        """Queues `jobs` for `model`. Those that have an outcome already are only counted against the budget."""
-        fresh = []
-        for job in jobs:
-            if job.outcome is None:
-                job.sink = sink
-                fresh.append(job)
+    def submit(self, batches: Iterable[Requests], sink: Sink) -> None:
+        """Queues batches, each of which is for one model."""
         with self._lock:
-            self.budget.requests.add(model, size_of(jobs))
-            if fresh:
-                self.models[model].add(fresh)
+            for requests in batches:
+                self.budget.requests.add(requests.models[0], sum(requests.sizes))
+                self.models[requests.models[0]].add(requests, sink)
 
     def gather(self, models: Collection[str]) -> None:
         """Until the next call, which must come soon, `models` may wait to fill their batches.
@@ -106,26 +101,35 @@ class Pipeline:
         """Until the next call, finished replies of other models wait for requests to `models`."""
         self.outages.blocking = set(models)
 
-    def spill(self, job: Job) -> None:
-        """Moves a finished job's output to the store, and then hands the job to its sink again. Needs `can_spill`."""
-        self._courier.spill(job)
+    def spill(self, outcome: Outcome, then: Callable[[Outcomes], None]) -> None:
+        """Moves an output to the store, and hands the outcome that refers to it to `then`. Needs `can_spill`."""
+        self._fetcher.spill(outcome, then)
 
-    def release(self, jobs: list[Job]) -> None:
-        """Gives back the memory of jobs that their sink is done with."""
+    def retain(self, outcomes: Outcomes) -> None:
+        """Counts outcomes against the budget that are not on it: they never were submitted, or have been released."""
+        self._count(outcomes, 1)
+
+    def release(self, outcomes: Outcomes) -> None:
+        """Gives back the memory of outcomes that their sink is done with."""
+        self._content_budget.end_favour(outcomes.requests)
+        self._count(outcomes, -1)
+
+    def acknowledge(self, outcomes: Outcomes) -> None:
+        """Says that a sink has done what it can with `outcomes`. Some may have to wait for earlier ones."""
+        self._content_budget.end_favour(outcomes.requests)
+
+    def reserve(self, size: int) -> None:
+        """Counts `size` bytes, or so many fewer, against the requests' pool, for no model."""
         with self._lock:
-            self._allowance.release(jobs)
-            for model, own in by_model(jobs).items():
-                self.budget.requests.add(model, -size_of(own))
-                if model:
-                    self.models[model].release_outcomes(own)
-            self._lock.notify_all()
+            self.budget.requests.add("", size)
 
-    def withdraw(self, condition: Callable[[Job], bool]) -> None:
-        """Drops the waiting jobs that meet `condition`. Those under way still reach their sink."""
+    def withdraw(self, condition: Callable[[Ticket | None], bool]) -> None:
+        """Drops the waiting requests whose tickets meet `condition`. Those under way still reach their sink."""
         with self._lock:
             for lane in self._all_lanes():
-                self.release(lane.waiting.remove(condition))
-        self._courier.withdraw(condition, self.release)
+                dropped = lane.waiting.remove(lambda requests: list(map(condition, requests.tickets)))
+                self._drop(Outcomes.unserved(dropped, [None] * len(dropped)))
+        self._fetcher.withdraw(condition, self._drop)
 
     def has_room(self, model: str, *, ample: bool = False, wait: float = 0) -> bool:
         """Whether `model` may be given more, or with `ample` a good deal more, after at most `wait` seconds."""
@@ -156,7 +160,7 @@ class Pipeline:
         self._closed.set()
         for lane in self._all_lanes():
             lane.is_draining = True  # Its calls are about to be cancelled, which is no fault of Triton's.
-        self._courier.close()
+        self._fetcher.close()
         for endpoint in self._endpoints:
             endpoint.close()
         self._threads.shutdown(wait=False)
@@ -189,16 +193,23 @@ class Pipeline:
         if not self._closed.is_set():
             self._threads.submit(watchdog.guard, self._on_crash, work)
 
-    def _settle(self, jobs: list[Job]) -> None:
-        if needy := [job for job in jobs if job.outcome is None]:
-            jobs = [job for job in jobs if job.outcome is not None]
-        self._allowance.drop_content(jobs)
-        for sink, own in group(jobs, [job.sink for job in jobs]).items():
-            sink.finished(own)
-        for job in needy:
-            self._courier.fetch(job)
+    def _count(self, outcomes: Outcomes, sign: int) -> None:
+        with self._lock:
+            for model, rows in groups(outcomes.requests.models).items():
+                self.budget.requests.add(model, sign * sum(pick(outcomes.requests.sizes, rows)))
+                if model:
+                    self.models[model].count_outcomes(outcomes, rows, sign)
+            self._lock.notify_all()
 
-    def _resume(self, job: Job) -> None:
-        if job.outcome is not None:
-            return self._settle([job])
-        self.models[job.model].lane_for(job.request.version).resume([job])
+    def _drop(self, outcomes: Outcomes) -> None:
+        self._content_budget.drop(outcomes.requests)
+        self.release(outcomes)
+
+    def _settle(self, outcomes: Outcomes) -> None:
+        self._content_budget.drop(outcomes.requests)
+        for sink, rows in groups([ticket and ticket.sink for ticket in outcomes.requests.tickets]).items():
+            assert sink
+            sink.finished(outcomes.take(rows))
+
+    def _resume(self, request: Requests) -> None:
+        self.models[request.models[0]].lane_for(request.versions[0]).resume(request)

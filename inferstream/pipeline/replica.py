@@ -12,13 +12,13 @@ from inferstream.codecs import Codec, make_codec
 from inferstream.errors import SetupError
 from inferstream.pipeline.budget import Pool
 from inferstream.pipeline.cache import ResultCache
-from inferstream.pipeline.faults import Fail, FaultIsolator, Health, Probe, Run, Setback, Wait
+from inferstream.pipeline.faults import Evidence, Fail, FaultIsolator, Health, Probe, Run, Setback, Wait
+from inferstream.pipeline.results import Results
 from inferstream.pipeline.runner import Runner
 from inferstream.pipeline.slot import Slot
 from inferstream.pipeline.witness import Witness
+from inferstream.schemas.columns import Rows
 from inferstream.schemas.config import Limits
-from inferstream.schemas.job import Job
-from inferstream.schemas.messages import Failure
 from inferstream.schemas.model_config import ModelConfig
 from inferstream.schemas.signature import Signature
 from inferstream.triton.endpoint import Endpoint, Target
@@ -49,7 +49,7 @@ class Replica:
         self._witness = witness or Witness(name, Pool(0))
         self._triton_name = config.triton_model or name
         self._version = "" if config.version is None else str(config.version)
-        self._isolator = FaultIsolator[Job](limits.outage_grace, time.monotonic)
+        self._evidence = Evidence(limits.outage_grace, time.monotonic)
         self._runner: Runner | None = None
         self._loading = threading.Lock()
 
@@ -99,43 +99,40 @@ class Replica:
         """It makes a call, which may hang."""
         return self._runner.probe(slot) if self._runner and not self.problem else Health.DOWN
 
-    def serve(self, jobs: list[Job], slot: Slot) -> Wait | None:
-        """Gives each job an outcome, unless it lacks content or `slot` is full. Or it says why some must wait."""
-        is_pinned = self._config.sha256 and any(map(_is_by_hash, {job.request.model for job in jobs}))
+    def serve(self, results: Results, rows: Rows, slot: Slot) -> Wait | None:
+        """Gives each of `rows` an outcome, unless it lacks content or `slot` is full. Or it says why some must wait."""
+        is_pinned = self._config.sha256 and any(map(_is_by_hash, set(results.requests.names)))
         try:
             # Weights can be replaced at any moment, so the answers stand only if they were right before and after.
             if is_pinned:
                 self.identify()
-            wait = self._serve(jobs, slot)
+            wait = self._serve(results, rows, slot)
             if is_pinned:
                 self.identify()
         except (SetupError, TritonError):
-            for job in jobs if is_pinned else ():
-                job.outcome = None
+            if is_pinned:
+                results.forget(rows)
             return Wait(Health.DOWN)
         return wait
 
-    def _serve(self, jobs: list[Job], slot: Slot) -> Wait | None:
+    def _serve(self, results: Results, rows: Rows, slot: Slot) -> Wait | None:
         runner = self._current_runner(_TRUSTED_SECONDS)
-        run = partial(self._follow_isolator, runner, slot)
-        wait = self._cache.serve(runner, jobs, run) if self._cache else run(jobs)
-        rejected = [job for job in jobs if type(job.outcome) is Failure and job.outcome.code == "invalid_input"]
+        run = partial(self._follow_isolator, runner, results, slot)
+        wait = self._cache.serve(runner, results, rows, run) if self._cache else run(rows)
+        # These may be right for a model that has been loaded since, so they stand only if the signature is confirmed.
+        rejected = {row: failure for row, failure in results.failures.items() if failure.code == "invalid_input"}
         if not rejected:
             return wait
-        # They may be right for a model that has been loaded since.
-        outcomes = [job.outcome for job in rejected]
-        for job in rejected:
-            job.outcome = None
+        results.failures = {row: failure for row, failure in results.failures.items() if row not in rejected}
         current = self._current_runner(_TRUSTED_TO_REJECT_SECONDS)
         if current is not runner:
-            return self._follow_isolator(current, slot, rejected) or wait
-        for job, outcome in zip(rejected, outcomes, strict=True):
-            job.outcome = outcome
+            return self._follow_isolator(current, results, slot, sorted(rejected)) or wait
+        results.failures |= rejected
         return wait
 
-    def _follow_isolator(self, runner: Runner, slot: Slot, jobs: list[Job]) -> Wait | None:
-        steps = self._isolator.serve(jobs)
-        result: list[Setback[Job]] | Health | None = None
+    def _follow_isolator(self, runner: Runner, results: Results, slot: Slot, rows: Rows) -> Wait | None:
+        steps = FaultIsolator(self._evidence, results.histories).serve(rows)
+        result: list[Setback[int]] | Health | None = None
         while True:
             try:
                 step, result = steps.send(result), None
@@ -145,11 +142,11 @@ class Replica:
                 case Run() if slot.is_full:
                     return None
                 case Run():
-                    result = _run(step, runner, slot)
+                    result = _run(step, runner, results, slot)
                 case Probe():
                     result = runner.probe(slot)
                 case Fail():
-                    step.row.outcome = step.failure
+                    results.failures[step.row] = step.failure
                 case Wait():
                     return step
 
@@ -172,14 +169,14 @@ class Replica:
         wanted = {spec.name for spec in codec.model.outputs}
         outputs = tuple(spec for spec in signature.outputs if spec.name in wanted)
         target = Target(self._triton_name, self._version, signature, outputs, codec.class_counts, self._config.timeout)
-        return Runner(self.name, self.endpoint, target, codec, self._witness, self._isolator.answered)
+        return Runner(self.name, self.endpoint, target, codec, self._witness, self._evidence.answered)
 
 
-def _run(step: Run[Job], runner: Runner, slot: Slot) -> list[Setback[Job]]:
+def _run(step: Run[int], runner: Runner, results: Results, slot: Slot) -> list[Setback[int]]:
     is_alone = step.is_dangerous and _one_dangerous_run.acquire(timeout=5)  # A model that hangs may not hold up others.
     try:
         began = time.monotonic()
-        setbacks = runner.run(step.rows, slot)
+        setbacks = runner.run(results, step.rows, slot)
     finally:
         if is_alone:
             _one_dangerous_run.release()

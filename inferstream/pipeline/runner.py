@@ -6,17 +6,22 @@ from collections.abc import Callable, Iterator
 from itertools import count
 from typing import NamedTuple
 
-from inferstream.codecs.base import Batch, Codec, Tensors
+from msgspec import Raw
+
+from inferstream.codecs.base import Call, Codec, Decoded, Lack, Refusal, Tensors
 from inferstream.errors import Interruption
 from inferstream.pipeline.faults import Fault, Health, Setback
+from inferstream.pipeline.results import Answer, Results
 from inferstream.pipeline.slot import Slot
 from inferstream.pipeline.witness import Witness
+from inferstream.schemas.batch import Outcome, Row
+from inferstream.schemas.columns import Rows, pick
 from inferstream.schemas.footprint import COPIES, check_parse_size, check_size, largest_unchecked, too_large
-from inferstream.schemas.job import Job
 from inferstream.schemas.messages import Failure, Rejected, failure_from
+from inferstream.schemas.tensor import size_of_tensors
 from inferstream.telemetry import metrics, tracing, watchdog
 from inferstream.triton import errors
-from inferstream.triton.endpoint import Endpoint, Metadata, Target, size_of_tensors
+from inferstream.triton.endpoint import Endpoint, Metadata, Target
 from inferstream.triton.errors import TritonError, for_callers
 from inferstream.triton.shared_memory import Lease
 
@@ -33,6 +38,12 @@ class _Room(NamedTuple):
 
     def extend(self, size: int) -> None:
         self.slot.reserve(COPIES * size)
+
+
+class _Response(NamedTuple):
+    decoded: Decoded
+    version: str
+    arrived_at: float
 
 
 class Runner:
@@ -57,22 +68,29 @@ class Runner:
         self._has_fixed_answers = all(spec.is_fixed for spec in target.outputs)
         self._answer_bytes = 0
 
-    def run(self, jobs: list[Job], slot: Slot) -> list[Setback[Job]]:
-        """Tries each job once, or until `slot` is full. Otherwise one with no outcome or setback lacks content."""
-        setbacks: list[Setback[Job]] = []
-        jobs = self._parsable(jobs, slot)
+    def run(self, results: Results, rows: Rows, slot: Slot) -> list[Setback[int]]:
+        """Tries each of `rows` once, or until `slot` is full. What becomes of it is in `results`, or in a setback."""
+        setbacks: list[Setback[int]] = []
+        rows = self._parsable(results, rows, slot)
         with self.endpoint.lease() as lease:
             began = time.perf_counter()
             try:
                 watchdog.beat(self._codec_name)
-                for batch in self.codec.batches(jobs, lease.allocate):
+                for step in self.codec.encode_batch(results.requests.take(rows), lease.allocate):
+                    if isinstance(step, Refusal):
+                        results.failures[rows[step.row]] = step.failure
+                        continue
+                    if isinstance(step, Lack):
+                        results.lacking[rows[step.row]] = step.address
+                        continue
+                    own = pick(rows, step.rows)
                     try:
-                        self._answer(batch, lease, slot, began)
+                        self._answer(step, results, own, lease, slot, began)
                     except errors.Unavailable as error:
                         lease.release(is_reusable=False)
-                        return [self._setback(_untried(jobs), error)]  # Each further call could take as long.
+                        return [self._setback(results.untried(rows), error)]  # Each further call could take as long.
                     except (TritonError, Rejected) as error:
-                        setbacks.append(self._setback(batch.jobs, error))
+                        setbacks.append(self._setback(own, error))
                     if slot.is_full:
                         break
                     lease.release()
@@ -80,7 +98,8 @@ class Runner:
             except Interruption:
                 raise
             except BaseException as error:  # A codec's fault in work on a whole batch.
-                return [self._setback(left, error)] if (left := _untried(jobs)) else []
+                left = results.untried(rows)
+                return [self._setback(left, error)] if left else []
             finally:
                 watchdog.rest()
         return setbacks
@@ -92,86 +111,94 @@ class Runner:
                 return Health.DOWN
         except TritonError:
             return Health.DOWN
-        witness = self._witness.copy(signature)
+        witness = self._witness.get(signature)
         if witness is None:
             return Health.UNPROVEN
-        produced = slot.produced
-        faults = [setback.fault for setback in self.run([witness], slot)]
+        produced, results = slot.produced, Results(witness)
+        faults = [setback.fault for setback in self.run(results, range(1), slot)]
         slot.produced = produced
         if not faults or Fault.LOCAL in faults:
-            return Health.WORKS if witness.version else Health.UNPROVEN
+            return Health.WORKS if results.answers else Health.UNPROVEN
         if Fault.BUSY in faults:
             return Health.BUSY
         self._witness.has_failed = True
         return Health.HUNG if Fault.TIMED_OUT in faults else Health.SICK
 
-    def _parsable(self, jobs: list[Job], slot: Slot) -> list[Job]:
-        """Fails the jobs that would take too much memory to parse, and makes room for the largest of the others."""
-        limits = self.codec.limits
-        unchecked, needed = largest_unchecked(limits), 0
-        large = [job for job in jobs if job.size > unchecked]
-        for job in large:
+    def _parsable(self, results: Results, rows: Rows, slot: Slot) -> Rows:
+        """Fails the rows that would take too much memory to parse, and makes room for the largest of the others."""
+        requests, limits = results.requests, self.codec.limits
+        sizes, unchecked, needed = requests.sizes_with_content(), largest_unchecked(limits), 0
+        if max(pick(sizes, rows), default=0) <= unchecked:
+            return rows
+        for row in rows:
+            parts = [part for part in (requests.inputs[row], requests.params[row]) if isinstance(part, Raw)]
             try:
-                check_size("the copies of the request", (COPIES - 1) * job.size, limits)
-                parts = job.request.input, job.request.params
-                needed = max(needed, sum(check_parse_size(part, job.is_json, limits) for part in parts))
+                if isinstance(requests.inputs[row], Raw) or requests.contents[row]:
+                    check_size("the copies of the request", (COPIES - 1) * sizes[row], limits)
+                needed = max(needed, sum(check_parse_size(part, requests.are_json[row], limits) for part in parts))
             except Rejected as rejection:
-                job.outcome = rejection.failure
+                results.failures[row] = rejection.failure
         slot.reserve(needed)
-        return [job for job in jobs if job.outcome is None] if large else jobs
+        return [row for row in rows if row not in results.failures]
 
-    def _answer(self, batch: Batch, lease: Lease, slot: Slot, began: float) -> None:
-        shapes = {name: array.shape for name, array in batch.inputs.items()}
+    def _answer(self, call: Call, results: Results, rows: Rows, lease: Lease, slot: Slot, began: float) -> None:
+        """`rows` are those of `call` in `results`."""
+        shapes = {name: array.shape for name, array in call.inputs.items()}
         if complaint := self.codec.model.out_of_bounds(shapes):
             raise Rejected("invalid_input", complaint)
         watchdog.rest()
-        if (rows := sum(batch.rows)) > len(batch.jobs):  # The estimate was for one row each.
-            slot.reserve(COPIES * rows * self.codec.row_bytes)
-        encoded, called_at = time.perf_counter(), time.monotonic()
-        trace, inferred = tracing.begin(batch.jobs, began, encoded), None
+        tensor_rows = next(iter(shapes.values()))[0] if self.codec.model.max_batch and shapes else 1
+        if tensor_rows > len(rows):  # The estimate was for one row each.
+            slot.reserve(COPIES * tensor_rows * self.codec.row_bytes)
+        encoded, called_at, first = time.perf_counter(), time.monotonic(), results.requests[rows[0]]
+        trace = tracing.begin(results.requests, rows, began, encoded)
+        metadata, inferred, version = trace.metadata if trace else (), None, ""
         try:
-            call = self._stream if self.target.signature.decoupled else self._infer
-            inferred = call(batch, lease, slot, trace.metadata if trace else ())
+            if self.target.signature.decoupled:
+                decoded, version, inferred = self._stream(call, first, slot, metadata)
+            else:
+                decoded, version, inferred = self._infer(call, tensor_rows, lease, slot, metadata)
         finally:
             watchdog.beat(self._codec_name)
             if trace:
-                trace.end(inferred)
+                results.traced_headers |= trace.end(inferred, version)
+        results.add(Answer(rows, decoded.outputs, decoded.sizes, version))
         self._on_answer(called_at)
-        self._witness.offer(self.target.signature, batch.jobs[0])
-        metrics.called(self._model, len(batch.jobs))
+        self._witness.offer(self.target.signature, first)
+        metrics.called(self._model, len(rows))
         metrics.spent("encode", encoded - began, self._model)
         metrics.spent("infer", inferred - encoded, self._model)
         metrics.spent("decode", time.perf_counter() - inferred, self._model)
 
-    def _infer(self, batch: Batch, lease: Lease, slot: Slot, metadata: Metadata) -> float:
-        """Gives the jobs their outcomes, and returns when Triton answered. So does `_stream`."""
+    def _infer(self, call: Call, tensor_rows: int, lease: Lease, slot: Slot, metadata: Metadata) -> _Response:
         room = None if self._has_fixed_answers else _Room(slot, self._answer_bytes)
         if room:
             room.extend(room.expected)
         with slot.waiting():
-            version, outputs = self.endpoint.infer(self.target, batch.inputs, lease, metadata, room)
+            version, outputs = self.endpoint.infer(self.target, call.inputs, lease, metadata, room)
             slot.responses += 1
         inferred = time.perf_counter()
         self._confirm(version)
         watchdog.beat(self._codec_name)
-        size, rows = size_of_tensors(outputs), batch.rows
+        size = size_of_tensors(outputs)
         self._answer_bytes = max(size, self._answer_bytes * 3 // 4)
-        row_size = size // (sum(rows) or len(batch.jobs))
-        for job in batch.jobs:
-            job.version = version
-            job.outcome_size = row_size
-        for job, own in zip(batch.jobs, rows, strict=False):
-            job.outcome_size *= own
-        self.codec.finish(batch, outputs)
+        row_size = size // max(tensor_rows, len(call.rows))
+        if tensor_rows > len(call.rows):
+            sizes = [row_size * (sample.rows or 1) for sample in call.samples]
+        else:
+            sizes = [row_size] * len(call.rows)
+        decoded = self.codec.decode_batch(call, outputs, sizes)
         if self.codec.copies_outputs:  # The others keep little of them.
             slot.produced += size
-        return inferred
+        return _Response(decoded, version, inferred)
 
-    def _stream(self, batch: Batch, lease: Lease, slot: Slot, metadata: Metadata) -> float:
-        (job,), (sample,), sequence = batch.jobs, batch.samples, count()
+    def _stream(self, call: Call, request: Row, slot: Slot, metadata: Metadata) -> _Response:
+        (sample,), sequence = call.samples, count()
+        version, size = "", 0
 
         def responses() -> Iterator[Tensors]:
-            stream = self.endpoint.stream(self.target, batch.inputs, metadata)
+            nonlocal version, size
+            stream = self.endpoint.stream(self.target, call.inputs, metadata)
             while True:
                 with slot.waiting():
                     response = next(stream, None)
@@ -179,21 +206,20 @@ class Runner:
                 if response is None:
                     return
                 self._confirm(response.version)
-                job.version = response.version
-                job.outcome_size = max(job.outcome_size, size_of_tensors(response.outputs))
+                version, size = response.version, max(size, size_of_tensors(response.outputs))
                 yield response.outputs
 
         def emit(output: object) -> None:
-            if job.sink:
-                job.sink.partial(job, next(sequence), output)
+            if request.ticket:
+                request.ticket.sink.partial(Outcome(request, output, None, version), next(sequence))
 
         try:
-            job.outcome = self.codec.decode_stream(responses(), sample.context, emit)
+            output = self.codec.decode_stream(responses(), sample.context, emit)
         except TritonError:
             raise
         except BaseException as error:
-            job.outcome = failure_from(error, "invalid_output")
-        return time.perf_counter()
+            output = failure_from(error, "invalid_output")
+        return _Response(Decoded([output], [size]), version, time.perf_counter())
 
     def _confirm(self, version: str) -> None:
         """Triton's latest version can change between two calls, and with it what the codec should have asked for."""
@@ -202,12 +228,12 @@ class Runner:
                 raise errors.Unavailable(f"version {version} has another signature")
             self._confirmed_version = version
 
-    def _setback(self, jobs: list[Job], error: BaseException) -> Setback[Job]:
+    def _setback(self, rows: Rows, error: BaseException) -> Setback[int]:
         """It keeps nothing of `error`, whose traceback would keep the whole batch in memory."""
         if not isinstance(error, TritonError):
-            return Setback(jobs, Fault.LOCAL, failure_from(error, "inference_failed"))
+            return Setback(rows, Fault.LOCAL, failure_from(error, "inference_failed"))
         log.debug("A call to model %s failed: %s", self._model, str(error))  # Triton's words may quote an input.
-        return Setback(jobs, *self._explain(error))
+        return Setback(rows, *self._explain(error))
 
     def _explain(self, error: TritonError) -> tuple[Fault, Failure]:
         reason = for_callers(str(error))
@@ -222,7 +248,3 @@ class Runner:
                 return _WAITS.get(type(error), Fault.TEMPORARY), Rejected("model_unavailable", reason).failure
             case _:
                 return Fault.FAILED, Rejected("inference_failed", reason).failure
-
-
-def _untried(jobs: list[Job]) -> list[Job]:
-    return [job for job in jobs if job.outcome is None and not job.lacks_content]

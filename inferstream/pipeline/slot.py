@@ -1,4 +1,4 @@
-"""One batch under way: the memory that it holds, and the right to change its jobs."""
+"""One batch under way: the memory that it holds."""
 
 import threading
 import time
@@ -7,24 +7,24 @@ from contextlib import contextmanager
 
 from inferstream.errors import Interruption
 from inferstream.pipeline.budget import Budget
-from inferstream.schemas.job import Job
+from inferstream.schemas.batch import NO_REQUESTS, Requests
 
 _OVERDRAFT_SECONDS = 5
 """How long a batch that does not fit waits for what is beyond its own lane's control, such as a model that hangs."""
 
 
 class Abandoned(Interruption):
-    """The slot's jobs have been failed while it waited."""
+    """The slot's requests have been failed while it waited."""
 
 
 class Slot:
     """The thread that serves the batch calls it. `release` and `abandon` need the pipeline's lock."""
 
     def __init__(
-        self, jobs: list[Job], lane: str, estimate: int, share: int, budget: Budget, lock: threading.Condition
+        self, requests: Requests, lane: str, estimate: int, share: int, budget: Budget, lock: threading.Condition
     ) -> None:
         """Counts `estimate` bytes of work against `lane`. Once the outputs take `share` bytes, the slot is full."""
-        self.jobs = jobs
+        self.requests = requests
         self.produced = 0
         """The bytes of the outputs so far."""
         self.responses = 0
@@ -57,7 +57,7 @@ class Slot:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Surrounds a wait that may never end, in which the jobs are not changed. Raises `Abandoned` after it."""
+        """Surrounds a wait that may never end. Raises `Abandoned` after it."""
         outer, self._waiting_since = self._waiting_since, time.monotonic()
         try:
             yield
@@ -71,13 +71,13 @@ class Slot:
         since = self._waiting_since
         return since is not None and time.monotonic() - since >= seconds
 
-    def abandon(self) -> list[Job]:
-        """Takes the jobs away if the slot is waiting. Its call goes on, and shows when the model is back."""
+    def abandon(self) -> Requests:
+        """Takes the requests away if the slot is waiting. Its call goes on, and shows when the model is back."""
         with self._state_lock:
             if self._is_abandoned or self._waiting_since is None:
-                return []
+                return NO_REQUESTS
             self._is_abandoned = True
-        return self.jobs
+        return self.requests
 
     def release(self) -> None:
         self._budget.work.add(self._lane, -self._estimate - self._extra)

@@ -2,10 +2,8 @@
 
 import threading
 
-from msgspec.structs import replace
-
 from inferstream.pipeline.budget import Pool
-from inferstream.schemas.job import Job
+from inferstream.schemas.batch import Content, Requests, Row
 from inferstream.schemas.signature import Signature
 from inferstream.schemas.units import KiB
 
@@ -19,22 +17,26 @@ class Witness:
 
     def __init__(self, lane: str, pool: Pool) -> None:
         self._lane, self._pool = lane, pool
-        self._kept: tuple[Signature, Job] | None = None
+        self._kept: tuple[Signature, Row] | None = None
         self.has_failed = False
 
-    def copy(self, signature: Signature) -> Job | None:
+    def get(self, signature: Signature) -> Requests | None:
         kept = self._kept
-        return replace(kept[1]) if kept and kept[0] == signature else None
+        return Requests.of([kept[1]]) if kept and kept[0] == signature else None
 
-    def offer(self, signature: Signature, job: Job) -> None:
-        """Takes a job that succeeded. A small one is quicker to run again, and one that does not fit is not kept."""
+    def offer(self, signature: Signature, request: Row) -> None:
+        """Takes one that succeeded. A small one is quicker to run again, and one that does not fit is not kept."""
+        content = request.content and Content(dict(request.content.files))
+        size = request.size + (request.content.size if request.content else 0)
         with self._lock:
             if self._kept:
                 old_signature, old = self._kept
-                if job.size > max(old.size, _SMALL) and old_signature == signature and not self.has_failed:
+                if size > max(old.size, _SMALL) and old_signature == signature and not self.has_failed:
                     return
                 self._pool.add(self._lane, -old.size)
             self._kept, self.has_failed = None, False
-            if job.size <= self._pool.room(self._lane):
-                self._pool.add(self._lane, job.size)
-                self._kept = signature, Job(job.request, job.is_json, job.size, job.model, content=job.content)
+            if size <= self._pool.room(self._lane):
+                self._pool.add(self._lane, size)
+                kept = Row(input=request.input, params=request.params, is_json=request.is_json, size=size)
+                kept.content = content
+                self._kept = signature, kept

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Sequence
 from math import floor, inf, log10
 from typing import Any
 
@@ -12,16 +12,19 @@ from msgspec.structs import replace
 
 from inferstream.codecs.compare import Difference, Measure, measure_for
 from inferstream.errors import SetupError
-from inferstream.formats.base import source_of
+from inferstream.formats.records import source_of
+from inferstream.pipeline import Pipeline
 from inferstream.replay.order import Target
 from inferstream.replay.outputs import failure_of, is_tombstone
 from inferstream.replay.plan import Plan
+from inferstream.replay.routes import live_format
+from inferstream.schemas.batch import Outcome, Outcomes
 from inferstream.schemas.config import Config
-from inferstream.schemas.job import Job
 from inferstream.schemas.messages import Failure, Source
 from inferstream.schemas.report import Tally
 from inferstream.streams.delivery import Offsets
-from inferstream.streams.output import Output
+from inferstream.streams.destination import Destination
+from inferstream.streams.ordering import record_of
 
 SIDES = ("baseline", "candidate")
 WORST_CASES = 12
@@ -106,43 +109,44 @@ def _task(target: Target) -> str:
     return "custom" if target.model.codec else target.model.task
 
 
-class Comparison(Output):
-    """Pairs the two jobs of each record. It commits nothing: what it has counted lives only in this process."""
+class Comparison(Destination):
+    """Pairs the two outcomes of each record. It commits nothing: what it has counted lives only in this process."""
 
-    release: Callable[[list[Job]], None]
-    """The pipeline's."""
+    pipeline: Pipeline
 
     def __init__(self, models: tuple[str, str], targets: list[Target], plan: Plan, tolerance: float | None) -> None:
         baseline, candidate = targets
         self._must_differ_in_version = baseline.table == candidate.table and models[0] != models[1]
         self._models, self._task, self.plan = models, _task(baseline), plan
         self._measure: Measure = measure_for(baseline.model, tolerance)
-        self._waiting: dict[tuple[Source, str], Job] = {}
+        self._waiting: dict[tuple[Source, str], Outcome] = {}
         self._start()
 
     def reset(self, *_: Any) -> None:
         """The range is about to be read again from its start."""
-        self.release(list(self._waiting.values()))
+        if self._waiting:
+            self.pipeline.release(Outcomes.of(list(self._waiting.values())))
         self._waiting.clear()
         self._start()
 
     def commit(self, offsets: list[TopicPartition], group: Offsets, *, wait: bool) -> None:
         group.confirm(offsets)  # A comparison cannot be resumed, so only its own process need know.
 
-    def answer(self, jobs: list[Job]) -> None:
-        paired = []
-        for job in jobs:
-            source = source_of(job.record)
-            key = source, job.track.format.live.name
-            if first := self._waiting.pop(key, None):
-                paired.append(first)
-                if not is_tombstone(job):
-                    self._count(source, *((first, job) if first.model == SIDES[0] else (job, first)))
-            else:
-                # The copy keeps the job's memory on the budget, which is what holds the faster model back.
-                self._waiting[key] = replace(job)
-                job.size = job.outcome_size = 0
-        self.release(paired)
+    def answer(self, outcomes: Outcomes) -> Sequence[Failure | None]:
+        # An outcome stays on the budget until its pair has come, which is what holds the faster model back.
+        self.pipeline.retain(outcomes)
+        paired: list[Outcome] = []
+        for outcome in outcomes:
+            source = source_of(record_of(outcome.request))
+            key = source, live_format(outcome.request).name
+            first = self._waiting.setdefault(key, outcome)
+            if first is not outcome:
+                paired += self._waiting.pop(key), outcome
+                if not is_tombstone(outcome):
+                    self._count(source, *((first, outcome) if first.request.model == SIDES[0] else (outcome, first)))
+        if paired:
+            self.pipeline.release(Outcomes.of(paired))
+        return outcomes.failures
 
     def finish(self, tallies: dict[str, Tally], *, is_complete: bool) -> Summary:
         summary = self.summary
@@ -158,8 +162,8 @@ class Comparison(Output):
                 side.ms_per_call, side.ms_per_request = ms / tally.batches, ms / tally.batched
         return summary
 
-    def worst(self) -> list[tuple[Case, tuple[Job, Job]]]:
-        return [(case, jobs) for _, case, jobs in sorted(self._worst, reverse=True)]
+    def worst(self) -> list[tuple[Case, tuple[Outcome, Outcome]]]:
+        return [(case, pair) for _, case, pair in sorted(self._worst, reverse=True)]
 
     def _start(self) -> None:
         measure = self._measure
@@ -170,16 +174,16 @@ class Comparison(Output):
         self.stretches: Counter[tuple[int, bool]] = Counter()
         """By how far into its partition's range a request is, and by whether the two agree."""
         self._changes: Counter[str] = Counter()
-        self._worst: list[tuple[tuple[bool, bool, float, int], Case, tuple[Job, Job]]] = []
+        self._worst: list[tuple[tuple[bool, bool, float, int], Case, tuple[Outcome, Outcome]]] = []
         self._measured, self._total_distance = 0, 0.0
 
-    def _count(self, source: Source, a: Job, b: Job) -> None:
+    def _count(self, source: Source, a: Outcome, b: Outcome) -> None:
         summary, failures = self.summary, (failure_of(a), failure_of(b))
-        for side, job, failure in zip((summary.baseline, summary.candidate), (a, b), failures, strict=True):
+        for side, outcome, failure in zip((summary.baseline, summary.candidate), (a, b), failures, strict=True):
             if failure:
                 side.errors[failure.code] += 1
             else:
-                side.versions.add(job.version)
+                side.versions.add(outcome.version)
         if all(failures):
             summary.both_failed += 1
             return
@@ -193,7 +197,7 @@ class Comparison(Output):
                 "name two versions, each as NAME:VERSION"
             )
         else:
-            difference = self._measure.compare(a.outcome, b.outcome, self._measure.tolerance)
+            difference = self._measure.compare(a.output, b.output, self._measure.tolerance)
         agrees, distance, note, change, (matched, objects) = difference
         summary.compared += 1
         summary.agreed += agrees

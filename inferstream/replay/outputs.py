@@ -3,7 +3,7 @@
 import fcntl
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from mmap import ACCESS_READ, mmap
 from pathlib import Path
@@ -15,30 +15,28 @@ from msgspec.structs import replace
 
 from inferstream.codecs.compare import array_of
 from inferstream.errors import SetupError
-from inferstream.formats.base import source_of
+from inferstream.formats.records import source_of
+from inferstream.schemas.batch import Outcome, Outcomes
 from inferstream.schemas.config import Limits
 from inferstream.schemas.encoding import DECODE, ENCODE, encoding_output
 from inferstream.schemas.footprint import check_output_size, largest_unchecked
-from inferstream.schemas.job import Job
 from inferstream.schemas.messages import Failure, Rejected, Source
 from inferstream.schemas.outputs import Embedding
 from inferstream.schemas.plain import for_json
 from inferstream.schemas.tensor import Tensor, json_bytes
-from inferstream.streams.output import Output
+from inferstream.streams.destination import Destination
+from inferstream.streams.ordering import format_of, record_of
 
 _NATIVE: dict[str, Any] = {"FP32": "f", "FP64": "d", "INT32": "i", "INT64": "q"}
 
 
-def failure_of(job: Job) -> Failure | None:
+def failure_of(outcome: Outcome) -> Failure | None:
     """As its error event would give it: a format may withhold the details."""
-    if type(job.outcome) is not Failure:
-        return None
-    next(job.track.format.error(job), None)
-    return job.outcome
+    return outcome.failure and format_of(outcome.request).censor(outcome.failure)
 
 
-def is_tombstone(job: Job) -> bool:
-    return job.sink is None and type(job.outcome) is not Failure
+def is_tombstone(outcome: Outcome) -> bool:
+    return outcome.request.input is None and not outcome.failure
 
 
 class _Line(Struct, gc=False):
@@ -53,7 +51,7 @@ class _Line(Struct, gc=False):
     meta: Any = UNSET
 
 
-class JsonLines(Output):
+class JsonLines(Destination):
     """Appends a line for each reply to a file, or to standard output for the path `-`."""
 
     def __init__(self, path: Path, limits: Limits, *, is_new: bool) -> None:
@@ -64,9 +62,14 @@ class JsonLines(Output):
                 self._is_file = True
                 self._claim(is_new)
 
-    def answer(self, jobs: list[Job]) -> None:
+    def answer(self, outcomes: Outcomes) -> Sequence[Failure | None]:
+        failures = []
         with writing(self._path):
-            self._file.writelines(_line(job, self._limits) + b"\n" for job in jobs)
+            for outcome in outcomes:
+                line, failure = _line(outcome, self._limits)
+                self._file.write(line + b"\n")
+                failures.append(failure)
+        return failures
 
     def flush(self, *_: Any) -> None:
         with writing(self._path):
@@ -99,25 +102,25 @@ def writing(path: Path) -> Iterator[None]:
         raise SetupError(f"cannot write {path}: {error.strerror}") from error
 
 
-def _line(job: Job, limits: Limits) -> bytes:
-    request, key = job.request, job.key
-    line = _Line(request.id, "ok", job.model or request.model, key and json_bytes(key), source_of(job.record))
+def _line(outcome: Outcome, limits: Limits) -> tuple[bytes, Failure | None]:
+    request, output, failure = outcome.request, outcome.output, failure_of(outcome)
+    key, source = request.key and json_bytes(request.key), source_of(record_of(request))
+    line = _Line(request.id, "ok", request.model or request.name, key, source)
     if request.meta:
-        line.meta = for_json(DECODE[job.is_json](request.meta)) if not job.is_json else _on_one_line(request.meta)
+        line.meta = _on_one_line(request.meta) if request.is_json else for_json(DECODE[False](request.meta))
     try:
-        if failure := failure_of(job):
+        if failure:
             line.status, line.error = "error", failure
-        elif is_tombstone(job):
+        elif is_tombstone(outcome):
             line.status = "tombstone"
         else:
-            if job.outcome_size > largest_unchecked(limits):
-                check_output_size(job.outcome, True, limits)
-            line.version, line.output = job.version, job.outcome if job.is_json else with_lists(job.outcome)
+            if outcome.size > largest_unchecked(limits):
+                check_output_size(output, True, limits)
+            line.version, line.output = outcome.version, output if request.is_json else with_lists(output)
         with encoding_output():
-            return ENCODE[True](line)
+            return ENCODE[True](line), failure
     except Rejected as rejection:
-        job.outcome = rejection.failure
-        return ENCODE[True](replace(line, status="error", version=UNSET, output=UNSET, error=job.outcome))
+        return _line(replace(outcome, failure=rejection.failure), limits)
 
 
 def _on_one_line(meta: Raw) -> Raw:

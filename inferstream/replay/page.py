@@ -14,18 +14,18 @@ from PIL import Image
 
 from inferstream.codecs.pictures.decoding import Picture, image_file
 from inferstream.replay.comparison import STRETCHES, Comparison
-from inferstream.replay.outputs import with_lists, writing
-from inferstream.schemas.encoding import DECODE, ENCODE, decoders
+from inferstream.replay.outputs import failure_of, with_lists, writing
+from inferstream.replay.routes import live_format
+from inferstream.schemas.batch import Outcome, Row
+from inferstream.schemas.encoding import DECODE, ENCODE, as_parsed
 from inferstream.schemas.inputs import ImageOrTextInput
-from inferstream.schemas.job import Job
-from inferstream.schemas.messages import Failure, Rejected
+from inferstream.schemas.messages import Rejected
 from inferstream.schemas.outputs import GeneratedImages, GeneratedText
 from inferstream.schemas.plain import for_json
 from inferstream.send.drawing import draw
 
 _PICTURE_SIDE = 560
 _EXCERPT = 600
-_READ_INPUT = decoders(ImageOrTextInput)
 
 
 class Bar(NamedTuple):
@@ -50,7 +50,7 @@ def write(path: Path, comparison: Comparison, min_agreement: float | None) -> No
         min_agreement=min_agreement,
         distances=_histogram(comparison.distances),
         stretches=stretches,
-        cases=[(case, *_show(jobs)) for case, jobs in comparison.worst()],
+        cases=[(case, *_show(pair)) for case, pair in comparison.worst()],
     )
     with writing(path):
         path.write_text(page, encoding="utf-8", errors="replace")
@@ -70,24 +70,32 @@ def _histogram(counts: Counter[tuple[float, bool]]) -> list[Bar]:
     return [*bars, Bar("none", *_pair(counts, inf))] if counts[inf, False] else bars
 
 
-def _show(jobs: tuple[Job, Job]) -> tuple[str, list[tuple[list[str], str]]]:
+def _show(pair: tuple[Outcome, Outcome]) -> tuple[str, list[tuple[list[str], str]]]:
     """A request's input as text, unless it is a picture, and the pictures and text of each side's answer."""
-    if not jobs[0].track.format.live.keeps_dead_bytes:
-        return "(The source is pointer_only, so its data is not shown.)", [([], _answer(job)) for job in jobs]
-    picture = _picture(jobs[0]) or _picture(jobs[1])
-    sides = []
-    for job in jobs:
-        if type(job.outcome) is GeneratedImages:
-            sides.append(([_uri(made) for file in job.outcome.images[:4] if (made := _open(file))], ""))
+    request = pair[0].request
+    if not live_format(request).keeps_dead_bytes:
+        return "(The source is pointer_only, so its data is not shown.)", [([], _answer(each)) for each in pair]
+    input = _parsed_input(request)
+    picture, sides = _picture(input), []
+    for outcome in pair:
+        if type(outcome.output) is GeneratedImages:
+            sides.append(([_uri(made) for file in outcome.output.images[:4] if (made := _open(file))], ""))
         else:
-            sides.append(([_uri(draw(picture, job.outcome))] if picture else [], _answer(job)))
-    return "" if picture else _excerpt(for_json(DECODE[jobs[0].is_json](jobs[0].request.input))), sides
+            sides.append(([_uri(draw(picture, outcome.output))] if picture else [], _answer(outcome)))
+    return "" if picture else _excerpt(for_json(input)), sides
 
 
-def _answer(job: Job) -> str:
-    if type(job.outcome) is Failure:
-        return f"{job.outcome.code}: {job.outcome.message}"
-    return _excerpt(job.outcome.text if type(job.outcome) is GeneratedText else with_lists(job.outcome))
+def _parsed_input(request: Row) -> object:
+    if isinstance(request.input, msgspec.Raw):
+        return DECODE[request.is_json](request.input)
+    return as_parsed(request.input, is_json=False)
+
+
+def _answer(outcome: Outcome) -> str:
+    failure, output = failure_of(outcome), outcome.output
+    if failure:
+        return f"{failure.code}: {failure.message}"
+    return _excerpt(output.text if type(output) is GeneratedText else with_lists(output))
 
 
 def _excerpt(value: Any) -> str:
@@ -95,10 +103,10 @@ def _excerpt(value: Any) -> str:
     return text if len(text) <= _EXCERPT else text[:_EXCERPT] + "…"
 
 
-def _picture(job: Job) -> Image.Image | None:
+def _picture(input: object) -> Image.Image | None:
+    """Only one that is in the request itself: content that was fetched is not kept."""
     with suppress(ValueError, msgspec.DecodeError):  # The input is no image.
-        content = job.content or {}
-        return _open(image_file(_READ_INPUT[job.is_json](job.request.input), lambda at: content.get(at) or b""))
+        return _open(image_file(msgspec.convert(input, ImageOrTextInput), lambda address: b""))
     return None
 
 

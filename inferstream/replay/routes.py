@@ -1,19 +1,23 @@
 """The worker's formats, as a replay reads and answers with them."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import cast
 
 from msgspec.structs import replace
 
 from inferstream.errors import SetupError
-from inferstream.formats.base import Format, Reply
+from inferstream.formats.base import Format, Reading, Replies, Reply
 from inferstream.formats.dead_letter import marks_topic
 from inferstream.formats.native import NativeFormat
+from inferstream.formats.records import Records
 from inferstream.replay.order import Order, Target
+from inferstream.schemas.batch import Outcomes, Row
+from inferstream.schemas.columns import where
 from inferstream.schemas.config import Config
-from inferstream.schemas.job import Job, Record
 from inferstream.schemas.messages import Failure
 from inferstream.schemas.names import unknown
 from inferstream.schemas.signature import Signature
+from inferstream.streams.ordering import format_of
 from inferstream.streams.routes import routes_of
 
 _SOURCE = "source:"
@@ -27,7 +31,7 @@ class Replayed(Format):
         self.live, self._to, self._only, self._lane = live, to or "", only, target and target.lane
         self.name = f"{live.name}>{self._lane or ''}".replace("/", ">")
         self.topics, self.dead_letters = {to} if to else set(), ""
-        self.jobs_made = 0
+        self.requests_read, self.can_refer = 0, live.can_refer
         live.heeds_deadlines = False
         self._forgiven = {"reply_topic_refused", "unknown_model"} if target else {"reply_topic_refused"}
 
@@ -38,26 +42,33 @@ class Replayed(Format):
     def check(self, signatures: Mapping[str, Signature]) -> None:
         self.live.check(dict.fromkeys(self.live.models, signatures[self._lane]) if self._lane else signatures)
 
-    def read(self, records: list[Record]) -> list[Job]:
-        jobs, lane = self.live.read(records), self._lane
+    def read(self, records: Records) -> Reading:
+        reading = self.live.read(records)
         if self._only:
-            jobs = [job for job in jobs if (job.model or job.request.model) in self._only]
-        for job in jobs:
-            request = job.request
-            request.deadline_ms = request.reply_to = None
-            if lane:
-                job.model, request.version = lane, None
-            if job.outcome is not None and type(job.outcome) is Failure and job.outcome.code in self._forgiven:
-                job.outcome = None
-        self.jobs_made += len(jobs)
-        return jobs
+            pairs = zip(reading.requests.models, reading.requests.names, strict=True)
+            reading = reading.take(where((model or name) in self._only for model, name in pairs))
+        requests, settled = reading
+        unset = (None,) * len(requests)
+        requests = replace(requests, deadlines_ms=unset, reply_topics=unset)
+        if self._lane:
+            requests = replace(requests, models=(self._lane,) * len(requests), versions=unset)
+        self.requests_read += len(requests)
+        return Reading(requests, {row: f for row, f in settled.items() if not (f and f.code in self._forgiven)})
 
-    def result(self, job: Job) -> Reply | None:
-        reply = self.live.result(job)
-        return reply and (self._to, reply[1], reply[2], -1, reply[4])
+    def write(self, outcomes: Outcomes) -> Replies:
+        count = len(outcomes)
+        return self.live.write(outcomes)._replace(topics=(self._to,) * count, partitions=(-1,) * count)
 
-    def error(self, job: Job) -> Iterator[Reply]:
-        return ((self._to, value, key, -1, headers) for _, value, key, _, headers in self.live.error(job))
+    def error(self, request: Row, failure: Failure) -> Iterator[Reply]:
+        return (reply._replace(topic=self._to, partition=-1) for reply in self.live.error(request, failure))
+
+    def censor(self, failure: Failure) -> Failure:
+        return self.live.censor(failure)
+
+
+def live_format(request: Row) -> Format:
+    """The format in which the worker itself would have read a replayed request."""
+    return cast(Replayed, format_of(request)).live
 
 
 def formats_of(config: Config, order: Order, targets: Sequence[Target]) -> dict[str, list[Replayed]]:

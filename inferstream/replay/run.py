@@ -18,10 +18,9 @@ from inferstream.schemas.config import Config
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.schemas.source_config import FormatsConfig
 from inferstream.schemas.units import Duration
+from inferstream.streams.destination import Destination
 from inferstream.streams.fetcher import MOST_RECORDS, Fetcher
-from inferstream.streams.output import Output
 from inferstream.streams.partition import Route
-from inferstream.streams.routes import default_model
 from inferstream.streams.worker import Worker
 
 Formats = dict[str, list[Replayed]]
@@ -61,9 +60,16 @@ def check_models(config: Config, *, are_named: bool) -> None:
 
 class Replay(Worker):
     def __init__(
-        self, config: Config, formats: Formats, plan: Plan, *, group: str, output: Output | None, rate: float | None
+        self,
+        config: Config,
+        formats: Formats,
+        plan: Plan,
+        *,
+        group: str,
+        destination: Destination | None,
+        rate: float | None,
     ) -> None:
-        """`config` is from `config_for`. Without an `output`, replies go to the formats' topic."""
+        """`config` is from `config_for`. Without a `destination`, replies go to the formats' topic."""
         routes = {}
         for topic in {topic for (topic, _), offsets in plan.ranges.items() if offsets}:
             ranges = {number: offsets for (name, number), offsets in plan.ranges.items() if name == topic}
@@ -71,7 +77,7 @@ class Replay(Worker):
         every = [format for group in formats.values() for format in group]
         make_fetcher = partial(_PacedFetcher, rate=rate, formats=every) if rate else Fetcher
         config = replace(config, kafka=replace(config.kafka, group=group))
-        super().__init__(config, routes, make_fetcher=make_fetcher, output=output)
+        super().__init__(config, routes, make_fetcher=make_fetcher, destination=destination)
         self._plan = plan
 
     def follow(self, kafka: Log) -> Iterator[int]:
@@ -93,12 +99,12 @@ class Replay(Worker):
 
 def _route(formats: list[Replayed], ranges: dict[int, range]) -> Route:
     ends = {number: offsets.stop for number, offsets in ranges.items()}
-    models = {format.name: default_model(format.live) for format in formats}
+    models = {format.name: format.live.default_model for format in formats}
     return Route(list(formats), models, lambda number, _: ranges.get(number, range(0)).start, end=ends)
 
 
 class _PacedFetcher(Fetcher):
-    """Counts jobs rather than records, so that those which a filter skips cost no time."""
+    """Counts requests rather than records, so that those which a filter skips cost no time."""
 
     def __init__(self, kafka: KafkaConfig, prefetch_bytes: int, rate: float, formats: list[Replayed]) -> None:
         super().__init__(kafka, prefetch_bytes, min(int(rate * _SLICE_SECONDS), MOST_RECORDS))
@@ -106,7 +112,7 @@ class _PacedFetcher(Fetcher):
         self._counted, self._due_at = 0, 0.0
 
     def read(self, timeout: float) -> list[Message]:
-        made, now = sum(format.jobs_made for format in self._formats), time.monotonic()
+        made, now = sum(format.requests_read for format in self._formats), time.monotonic()
         # Time that went unused is not saved up for a burst.
         self._due_at = max(self._due_at, now - _SLICE_SECONDS) + (made - self._counted) / self._rate
         self._counted = made

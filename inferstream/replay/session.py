@@ -16,7 +16,7 @@ from inferstream.schemas.config import Config
 from inferstream.schemas.report import Tally
 from inferstream.schemas.times import parse_span
 from inferstream.schemas.topic import TOPIC_NAME
-from inferstream.streams.output import Output
+from inferstream.streams.destination import Destination
 from inferstream.telemetry import metrics
 
 
@@ -63,11 +63,13 @@ class Session:
             self.plan = plans.record(self._log, self._plan_group, self.plan, is_contested=self._is_named)
             self._require(order)
 
-    def run(self, output: Output | None, rate: float | None, stop: Event, on_progress: Callable[[int], None]) -> bool:
+    def run(
+        self, destination: Destination | None, rate: float | None, stop: Event, on_progress: Callable[[int], None]
+    ) -> bool:
         """Says whether the whole plan is done. `on_progress` is told how many of its offsets are."""
-        replay = Replay(self.config, self._formats, self.plan, group=self._group, output=output, rate=rate)
-        if isinstance(output, Comparison):
-            output.release = replay.pipeline.release
+        replay = Replay(self.config, self._formats, self.plan, group=self._group, destination=destination, rate=rate)
+        if isinstance(destination, Comparison):
+            destination.pipeline = replay.pipeline
         done = 0
         replay.start()
         try:

@@ -4,22 +4,17 @@ import ctypes
 import gc
 import platform
 
-from inferstream.runtime.affinity import keep_threads_together
 from inferstream.runtime.garbage import collect_when_large
-from inferstream.runtime.huge_pages import use_huge_pages
 from inferstream.schemas.config import Config
 from inferstream.schemas.units import MiB
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = 1, -1, -3, -8
 
 
-def tune(config: Config, *, has_siblings: bool = False) -> None:
+def tune(config: Config) -> None:
     """Call it once the libraries are imported."""
     # Other codecs work without the interpreter, on several cores.
     is_bound_by_python = all(model.task == "tensor" and not model.codec for model in config.models.values())
-    if is_bound_by_python and not has_siblings:  # Siblings would pick the same core.
-        keep_threads_together()
-    use_huge_pages()
     # The hot path makes no cycles. Collections would only walk the libraries and each batch, over and over.
     gc.freeze()
     gc.set_threshold(100_000)

@@ -8,7 +8,8 @@ import time
 from pathlib import Path
 
 _SIZES = Path("/proc/self/statm")
-_SECONDS, _SHORTEST_REST, _LONGEST_REST = 0.05, 0.25, 30.0
+_SECONDS, _IDLE_SECONDS = 0.05, 0.25
+_SHORTEST_REST, _LONGEST_REST = 0.25, 30.0
 
 
 def collect_when_large(limit: int) -> None:
@@ -23,9 +24,11 @@ def _watch(limit: int) -> None:
     pause = _SECONDS
     usual, rest, due_at = left + limit * 3 // 4, _SHORTEST_REST, 0.0
     while True:
+        began = time.process_time()
         time.sleep(pause)
+        longest = _IDLE_SECONDS if time.process_time() - began < pause / 10 else _SECONDS
         before, size = size, _resident()
-        pause = _SECONDS / 20 if abs(size - before) > limit // 64 else min(2 * pause, _SECONDS)
+        pause = _SECONDS / 20 if abs(size - before) > limit // 64 else min(2 * pause, longest)
         if size > usual and (size > left + limit // 8 or time.monotonic() > due_at):
             gc.collect()
             trim(0)

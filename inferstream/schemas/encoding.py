@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from functools import lru_cache, partial
 from typing import Any
 
@@ -33,6 +34,12 @@ ENCODE = (
     msgspec.json.Encoder(enc_hook=partial(_from_numpy, is_json=True)).encode,
 )
 """These write a NumPy array as a tensor, and in JSON a non-finite number as null."""
+
+
+def as_parsed(value: object, *, is_json: bool) -> object:
+    """What `value` would be after it was written and parsed, except that a tuple stays one."""
+    kept = () if is_json else (bytes, bytearray, memoryview, datetime)
+    return msgspec.to_builtins(value, builtin_types=kept, enc_hook=partial(_from_numpy, is_json=is_json))
 
 
 @contextmanager

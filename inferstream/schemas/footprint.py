@@ -11,13 +11,13 @@ import numpy as np
 
 from inferstream.schemas.config import Limits
 from inferstream.schemas.messages import Rejected
-from inferstream.schemas.tensor import DTYPES, Tensor
+from inferstream.schemas.tensor import DTYPES, Binary, Tensor
 from inferstream.schemas.units import MiB
 
 VALUE_BYTES = 64
 """What a value in a list takes: its object, and its places in the lists and arrays that it passes through."""
 LISTED_BYTES = 32
-"""What a number takes in an output that waits to be written as JSON."""
+"""What a number takes while it waits in a list."""
 COPIES = 3
 """How often a tensor exists at once on its way to or from Triton: as received, as parsed, and stacked or shared out."""
 
@@ -76,6 +76,18 @@ def check_parse_size(encoded: Any, is_json: bool, limits: Limits) -> int:
 def check_output_size(output: Any, is_json: bool, limits: Limits) -> None:
     """Raises `Rejected` if the arrays in a request's `output` would take too much while they are being encoded."""
     check_size(f"writing the output as {'JSON' if is_json else 'bytes'}", _encoded_size(output, is_json), limits)
+
+
+def size_of(value: object) -> int:
+    """About the memory that a parsed value holds. A list that begins with a number is taken to hold only numbers."""
+    if isinstance(value, str | Binary):
+        return VALUE_BYTES + len(value)
+    if isinstance(value, list | tuple):
+        is_numbers = not value or isinstance(value[0], float | int)
+        return VALUE_BYTES + (LISTED_BYTES * len(value) if is_numbers else sum(map(size_of, value)))
+    if isinstance(value, dict):
+        return VALUE_BYTES * (3 + len(value)) + sum(map(size_of, value.values()))
+    return 2 * VALUE_BYTES + value.nbytes if isinstance(value, np.ndarray) else VALUE_BYTES
 
 
 def _encoded_size(output: Any, is_json: bool) -> int:

@@ -42,9 +42,6 @@ class Request(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
     deadline_ms: int | float | None = None
     meta: Raw = ABSENT
 
-    def is_late(self, now_ms: float) -> bool:
-        return self.deadline_ms is not None and self.deadline_ms < now_ms
-
 
 class Failure(Struct, frozen=True):
     """Why a request has no result. `retryable` says whether sending it again unchanged could help."""

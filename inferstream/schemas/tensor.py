@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 from math import prod
 from typing import Annotated, Any
@@ -15,8 +15,10 @@ from numpy.typing import NDArray
 from inferstream.schemas.names import explain, quote, unknown
 
 Array = NDArray[Any]
+Binary = bytes | bytearray | memoryview
 
 MAX_RANK = 16
+_NESTING = {list, tuple}
 DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(np.bool_),
     **{f"UINT{bits}": np.dtype(f"<u{bits // 8}") for bits in (8, 16, 32, 64)},
@@ -56,6 +58,8 @@ def read_tensor(
 
     `load` resolves a `ref`. `check_cast` is told what an .npy file will take as another datatype, and may raise.
     """
+    if isinstance(value, np.ndarray):
+        return _from_list(value.tolist(), datatype) if value.dtype == object else _cast(value, datatype)
     if not isinstance(value, dict) or (datatype == "BYTES" and value.keys() == {"base64"}):
         return _from_list(value, datatype)
     if value.keys() == {"npy"} or (value.keys() == {"ref"} and load):
@@ -73,7 +77,7 @@ def read_tensor(
         raise ValueError(unknown("datatype", tensor.datatype, DTYPES))
     if tensor.datatype != datatype:
         raise ValueError(f"expected datatype {datatype}, got {tensor.datatype}")
-    if datatype == "BYTES" or not isinstance(tensor.data, str | bytes):
+    if datatype == "BYTES" or not isinstance(tensor.data, str | Binary):
         array = _from_list(tensor.data, datatype)
         if array.size != prod(tensor.shape):
             raise ValueError(f"shape {list(tensor.shape)} needs {prod(tensor.shape)} values, got {array.size}")
@@ -103,6 +107,10 @@ def read_npy(content: bytes) -> Array:
     return np.frombuffer(content, dtype, offset=file.tell()).reshape(shape, order="F" if is_fortran else "C")
 
 
+def size_of_tensors(tensors: Mapping[str, Array]) -> int:
+    return sum(array.nbytes + (sum(map(len, array.flat)) if array.dtype == object else 0) for array in tensors.values())
+
+
 def join_elements(elements: Iterable[bytes]) -> bytes:
     """The raw form of a BYTES tensor, in which each element follows its length."""
     return b"".join([part for element in elements for part in (len(element).to_bytes(4, "little"), element)])
@@ -123,8 +131,8 @@ def _from_list(value: Any, datatype: str) -> Array:
     # NumPy would guess a type from the values, and make numbers of strings or strings of numbers.
     shape: list[int] = []
     items, kinds = [value], {type(value)}
-    while list in kinds:
-        if kinds != {list} or len(set(map(len, items))) > 1:
+    while not kinds.isdisjoint(_NESTING):
+        if not kinds <= _NESTING or len(set(map(len, items))) > 1:
             raise ValueError("the nested lists differ in length or depth")
         if len(shape) == MAX_RANK:
             raise ValueError(f"nested more than {MAX_RANK} deep")
@@ -189,8 +197,8 @@ def _whole(number: float) -> int:
 
 
 def _binary(value: Any, field: str) -> bytes:
-    if isinstance(value, bytes):
-        return value
+    if isinstance(value, Binary):
+        return bytes(value)
     try:
         return base64.b64decode(value, validate=True)
     except (TypeError, ValueError):
@@ -198,8 +206,8 @@ def _binary(value: Any, field: str) -> bytes:
 
 
 def _bytes_element(value: Any) -> bytes:
-    if isinstance(value, str | bytes):
-        return value.encode() if isinstance(value, str) else value
+    if isinstance(value, str | Binary):
+        return value.encode() if isinstance(value, str) else bytes(value)
     if isinstance(value, dict) and value.keys() == {"base64"}:
         return _binary(value["base64"], "base64")
     raise ValueError(f"BYTES holds text or bytes, not {_name(value)}")

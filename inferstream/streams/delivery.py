@@ -6,12 +6,13 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import repeat
 from typing import Any, Protocol
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer, TopicPartition
 
 from inferstream.errors import SetupError
-from inferstream.formats.base import Reply
+from inferstream.formats.base import Replies, Reply
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.schemas.units import KiB
 from inferstream.streams.clients import client_options, in_background
@@ -60,15 +61,18 @@ class Delivery:
         """The producer, ready for records."""
         return self._producer
 
-    def send(self, reply: Reply, on_failure: OnFailure) -> None:
+    def send(self, replies: Replies, on_failure: OnFailure) -> None:
         """Waits while the producer is full."""
-        topic, value, key, partition, _ = reply
-        headers: Any = reply[4]
-        is_refreshed, delays = False, self._delays()
+        sent: list[None] = []
+        count, refreshed_at, delays = len(replies.topics), None, self._delays()
         with self._explaining():
-            while True:
+            while len(sent) < count:
+                topics, values, keys, partitions, headers = replies.take(range(len(sent), count))
+                produce: Any = self.begin().produce
                 try:
-                    return self.begin().produce(topic, value, key, partition, on_failure, headers=headers)
+                    # Keywords would slow each call by half.
+                    unset = repeat(None), repeat(0)
+                    sent.extend(map(produce, topics, values, keys, partitions, repeat(on_failure), *unset, headers))
                 except BufferError:
                     next(delays)
                     self._producer.poll(0.005)
@@ -76,17 +80,20 @@ class Delivery:
                     if exception.args[0].code() not in _TOPIC_ERRORS:
                         self._producer.poll(0)  # raises the cause, if the producer has failed for good
                         raise
-                    if is_refreshed:
-                        return on_failure(exception.args[0], Message(topic, value=value, key=key))
+                    reply = replies.row(len(sent))
+                    if refreshed_at == len(sent):
+                        on_failure(exception.args[0], Message(reply.topic, value=reply.value, key=reply.key))
+                        sent.append(None)
+                        continue
                     with suppress(KafkaException):  # The topic may have grown, or been made anew, since it last asked.
-                        self._producer.list_topics(topic, timeout=3)
-                    is_refreshed = True
+                        self._producer.list_topics(reply.topic, timeout=3)
+                    refreshed_at = len(sent)
 
     def send_alone(self, reply: Reply) -> KafkaError | None:
         """Sends a record whose refusal will harm no other. Returns that refusal, if there is one."""
         errors: list[KafkaError] = []
         self.flush()
-        self.send(reply, lambda error, _: errors.append(error))
+        self.send(Replies.of(reply), lambda error, _: errors.append(error))
         self.flush()
         if errors and not is_refusal(errors[0]):
             raise rewind_for(errors[0])
@@ -234,7 +241,7 @@ class ExactlyOnce(Delivery):
         else:
             trial._attempt(lambda: trial._producer.abort_transaction(5))
             trial._is_open = False
-            self.send(reply, self.fail)
+            self.send(Replies.of(reply), self.fail)
         return refusal
 
     def renew(self, reason: str) -> None:

@@ -7,11 +7,14 @@ new consumer, which is why this one is not the member of the group.
 
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from typing import cast
 
 import msgspec
 from confluent_kafka import Consumer, Message, TopicPartition
 
+from inferstream.schemas.batch import Record
+from inferstream.schemas.columns import groups, pick
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.schemas.units import KiB
 from inferstream.streams.clients import consumer_options
@@ -66,7 +69,7 @@ class Fetcher:
         if first is None:
             return []
         # Take about an eighth of the prefetch at a time, but only slowly believe that records have become small.
-        messages = [first, *self.consumer.consume(self._count, 0)]
+        messages = [first, *self.consumer.consume(max(1, self._count - 1), 0)]
         size = sum(map(len, sample := messages[::16])) / len(sample)
         self._count = min(max(1, int(self._prefetch_bytes / 8 / (size + 1))), 4 * self._count, self._most_records)
         return messages
@@ -114,3 +117,12 @@ class Fetcher:
         if safe * 3 <= self._fetch_bytes or (safe >= self._fetch_bytes * 4 and time.monotonic() > self._may_grow_at):
             log.debug("Records inflate %.0f times; fetching %d bytes at once", inflation, safe)
             self._wanted_bytes = safe
+
+
+def by_partition(messages: Sequence[Message]) -> Iterator[tuple[PartitionKey, Sequence[Record]]]:
+    """Sorts messages that are records, not events."""
+    records = cast(Sequence[Record], messages)
+    for topic, rows in groups([record.topic() for record in records]).items():
+        same_topic = pick(records, rows)
+        for number, own in groups([record.partition() for record in same_topic]).items():
+            yield (topic, number), pick(same_topic, own)

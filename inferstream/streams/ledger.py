@@ -1,130 +1,120 @@
 """Which requests of a partition are unanswered, and which finished ones may be answered now. Pure.
 
 - The requests of one partition, format and model form a track.
-- A finished request is released unless an earlier one on its track with the same non-null key is not.
+- A finished request is due unless an earlier one on its track with the same non-null key is unanswered.
 - So that a checkpoint stays small, at most `MAX_PASSED` requests of a partition are overtaken at a time. Beyond that
   a track keeps strictly to its order.
 - A checkpoint must name each track that is behind, and has only so much room. If not all fit, the horizon is the first
-  unanswered request of the first that does not. Nothing beyond it is released, so no checkpoint has to look past it.
-- A checkpoint counts a request as answered from its release. It may be committed only once the broker has
-  acknowledged every reply that was released before it was taken.
-- Offsets may have holes. A ledger lasts for one assignment, and once closed releases nothing.
+  unanswered request of the first that does not. Nothing beyond it is due, so no checkpoint has to look past it.
+- A checkpoint counts a request as answered from when it was due. It may be committed only once the broker has
+  acknowledged the replies to all of those.
+- Offsets may have holes. A ledger lasts for one assignment, and once it is closed nothing is due.
 """
 
 import math
-from collections import defaultdict, deque
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Sequence
+from operator import is_
+from typing import Generic, TypeVar
 
-from inferstream.schemas.job import Job
+from inferstream.schemas.batch import Record
 from inferstream.streams.checkpoint import OFFSET_BYTES, Backlog, Checkpoint, track_bytes
 
 MAX_PASSED = 300
 
+H = TypeVar("H")
+"""What a ledger holds for a finished request until it is due."""
 
-class Track:
-    __slots__ = ("format", "held", "ledger", "name", "passed", "queue")
 
-    def __init__(self, ledger: "Ledger", name: str, format: Any) -> None:
-        self.ledger, self.name, self.format = ledger, name, format
-        self.passed: list[Job] = []
-        """Unreleased jobs that a later one has overtaken."""
-        self.queue: deque[Job] = deque()
-        """The later jobs, none of which is released."""
-        self.held = 0
-        """How many of both are finished."""
+class _Track(Generic[H]):
+    def __init__(self, name: str, model: str) -> None:
+        self.name, self.model = name, model
+        self.passed: list[Record] = []
+        """Unanswered requests that a later one has overtaken."""
+        self.queue: list[Record] = []
+        """The later requests, none of which is answered."""
+        self.held: dict[int, H] = {}
+        """Those of both that are finished, by offset."""
 
     @property
-    def head(self) -> Job:
-        """Its first unreleased job."""
-        return (self.passed or self.queue)[0]
+    def head(self) -> int:
+        """The offset of its first unanswered request."""
+        return (self.passed or self.queue)[0].offset()
 
-    def release_held(self, released: list[Job], most_passed: int, horizon: float = math.inf) -> None:
-        before, queue, ledger = len(released), self.queue, self.ledger
-        blocked: set[bytes | None] = set()
+    def take_due(self, most_passed: int, horizon: float) -> dict[int, H]:
+        """`most_passed` is how many of its own requests may be overtaken."""
+        due: dict[int, H] = {}
+        held, blocked = self.held, set[bytes | None]()
 
-        def is_due(job: Job) -> bool:
-            if job.is_held and job.key not in blocked:
-                released.append(job)
+        def take_if_due(record: Record) -> bool:
+            offset, key = record.offset(), record.key()
+            if offset in held and key not in blocked:
+                due[offset] = held.pop(offset)
                 return True
-            if job.key is not None:
-                blocked.add(job.key)
+            if key is not None:
+                blocked.add(key)
             return False
 
-        ledger.passed -= len(self.passed)
-        self.passed = [job for job in self.passed if not is_due(job)]
-        skipped: list[Job] = []
-        while queue and len(released) - before < self.held and queue[0].record.offset() < horizon:
-            if queue[0].is_held and not blocked and not skipped:
-                released.append(queue.popleft())
-            elif skipped and ledger.passed + len(self.passed) + len(skipped) > most_passed:
+        passed = [record for record in self.passed if not take_if_due(record)]
+        skipped: list[Record] = []
+        end = 0
+        for place, record in enumerate(self.queue):
+            if not held or (skipped and len(passed) + len(skipped) > most_passed) or record.offset() >= horizon:
                 break
-            elif is_due(job := queue.popleft()):
-                self.passed += skipped
-                skipped.clear()
+            if take_if_due(record):
+                passed += skipped
+                skipped, end = [], place + 1
             else:
-                skipped.append(job)
-        queue.extendleft(reversed(skipped))
-        ledger.passed += len(self.passed)
-        self.held -= len(released) - before
+                skipped.append(record)
+        self.passed = passed
+        del self.queue[:end]
+        return due
 
 
-class Ledger:
+class Ledger(Generic[H]):
     def __init__(self, inherited: Checkpoint) -> None:
         self.inherited = inherited
         """Where the last owner stopped. What it says of offsets not yet read again still holds."""
         self.read = inherited.offset
         self.passed = sum(len(backlog.passed) for backlog in inherited.backlogs.values())
         self.is_closed = False
-        self.is_crowded = False
-        """Whether a checkpoint may not have room for all tracks."""
         self.blocking: set[str] = set()
         """The models for whose requests finished ones wait at the horizon."""
-        self._tracks: dict[str, Track] = {}
+        self._is_crowded = False
+        """Whether a checkpoint may not have room for all tracks."""
+        self._tracks: dict[str, _Track[H]] = {}
         self._room, self._track_bytes = inherited.room, 0
         self._inherited_bytes = sum(map(track_bytes, inherited.backlogs))
         self._least_horizon = inherited.read
 
-    def admit(self, name: str, format: Any, jobs: list[Job]) -> None:
-        """Adds jobs to a track, in order. They are those that `inherited` does not count as answered."""
-        track = self._tracks.get(name) or Track(self, name, format)
-        for job in jobs:
-            job.track = track
+    def admit(self, name: str, model: str, records: Sequence[Record]) -> None:
+        """Adds requests to a track, in order. They are those that `inherited` does not count as answered."""
         if self.is_closed:
             return
         if name not in self._tracks:
-            self._tracks[name] = track
+            self._tracks[name] = _Track(name, model)
             self._track_bytes += track_bytes(name)
-            self.is_crowded = self._track_bytes > self._free_bytes()
-        track.queue.extend(jobs)
-        if backlog := self.inherited.backlogs.get(name):
-            while track.queue and track.queue[0].record.offset() < backlog.start:
-                track.passed.append(track.queue.popleft())
+            self._is_crowded = self._track_bytes > self._free_bytes()
+        track, backlog = self._tracks[name], self.inherited.backlogs.get(name)
+        if backlog and records[0].offset() < backlog.start:
+            overtaken = [record for record in records if record.offset() < backlog.start]
+            track.passed += overtaken
+            records = records[len(overtaken) :]
+        track.queue += records
 
-    def release(self, touched: Iterable[Track], released: list[Job]) -> None:
-        """Adds the jobs to `released` that may be answered now that some of the `touched` tracks' are finished."""
-        if not self.is_crowded:
-            most_passed = self._most_passed(self._track_bytes)
-            for track in touched:
-                track.release_held(released, most_passed)
-            return
-        before = -1
-        while before < len(released):
-            before, (horizon, behind) = len(released), self._horizon()
-            most_passed = self._most_passed(sum(track_bytes(track.name) for track in behind))
-            at_horizon = [track for track in self._tracks.values() if track.head.record.offset() == horizon]
-            self.blocking = {track.head.model for track in behind + at_horizon if not track.head.is_held}
-            for track in behind:
-                if track.held:
-                    track.release_held(released, most_passed, horizon)
-            # The jobs of one record cross it together, which takes no room.
-            if at_horizon and all(track.head.is_held for track in at_horizon):
-                self._least_horizon = int(horizon) + 1
-                for track in at_horizon:
-                    track.release_held(released, most_passed, horizon + 1)
-        self.is_crowded = horizon < math.inf
-        if not (self.is_crowded and any(track.held for track in self._tracks.values())):
-            self.blocking = set()
+    def finish_in_turn(self, name: str, records: Sequence[Record]) -> bool:
+        """If these finished requests are the next of their track, and nothing waits for them, they are due at once."""
+        track = self._tracks.get(name)
+        if not track or track.held or track.passed or self._is_crowded or not all(map(is_, records, track.queue)):
+            return False
+        del track.queue[: len(records)]
+        return True
+
+    def finish(self, name: str, finished: dict[int, H]) -> list[dict[int, H]]:
+        """Takes finished requests by offset. Returns those that are due now, in order, with a dict for each track."""
+        track = self._tracks[name]
+        track.held |= finished
+        due = self._take_all_due() if self._is_crowded else [self._take_due(track, self._track_bytes, math.inf)]
+        return list(filter(None, due))
 
     def checkpoint(self) -> Checkpoint:
         read, backlogs = int(min(max(self.read, self.inherited.read), self._horizon()[0])), {}
@@ -133,34 +123,59 @@ class Ledger:
             passed = {offset for offset in unread.passed if offset >= self.read}
             start = max(unread.start, self.read)
             if track := self._tracks.get(name):
-                passed.update(job.record.offset() for job in track.passed)
-                start = track.queue[0].record.offset() if track.queue else start
+                passed.update(record.offset() for record in track.passed)
+                start = track.queue[0].offset() if track.queue else start
             if passed or start < read:
                 backlogs[name] = Backlog(frozenset(passed), min(start, read))
         return Checkpoint(read, backlogs, self.inherited.context)
 
-    def oldest(self) -> list[Job]:
-        """The first unanswered job of each track. Any thread may ask."""
-        return [job for track in list(self._tracks.values()) for job in track.passed[:1] or _head(track.queue)]
+    def oldest(self) -> list[tuple[str, Record]]:
+        """The first unanswered request of each track, with its model. Any thread may ask."""
+        tracks = list(self._tracks.values())
+        return [(track.model, record) for track in tracks for record in track.passed[:1] or track.queue[:1]]
 
-    def close(self) -> list[Job]:
-        """Returns the finished jobs that will now never be released."""
-        self.is_closed = True
-        held = [job for track in self._tracks.values() for job in (*track.passed, *track.queue) if job.is_held]
-        for track in self._tracks.values():
-            track.passed.clear()
-            track.queue.clear()
-        self._tracks.clear()
-        return held
+    def close(self) -> set[H]:
+        """Returns what it holds for finished requests, which will now never be due."""
+        self.is_closed, tracks, self._tracks = True, self._tracks, {}
+        return {each for track in tracks.values() for each in track.held.values()}
 
-    def _horizon(self) -> tuple[float, list[Track]]:
+    def _take_due(self, track: _Track[H], taken_bytes: int, horizon: float) -> dict[int, H]:
+        """`taken_bytes` are those that the tracks take of a checkpoint's room."""
+        most = min(MAX_PASSED, self.passed + (self._free_bytes() - taken_bytes) // OFFSET_BYTES)
+        elsewhere = self.passed - len(track.passed)
+        due = track.take_due(most - elsewhere, horizon)
+        self.passed = elsewhere + len(track.passed)
+        return due
+
+    def _take_all_due(self) -> list[dict[int, H]]:
+        """Moves the horizon on for as long as that makes further requests due."""
+        due: list[dict[int, H]] = []
+        while True:
+            horizon, behind = self._horizon()
+            taken_bytes = sum(track_bytes(track.name) for track in behind)
+            at_horizon = [track for track in self._tracks.values() if track.head == horizon]
+            self.blocking = {track.model for track in behind + at_horizon if track.head not in track.held}
+            found = [self._take_due(track, taken_bytes, horizon) for track in behind if track.held]
+            # The requests of one record cross it together, which takes no room.
+            if at_horizon and all(track.head in track.held for track in at_horizon):
+                self._least_horizon = int(horizon) + 1
+                found += [self._take_due(track, taken_bytes, horizon + 1) for track in at_horizon]
+            if not any(found):
+                break
+            due += found
+        self._is_crowded = horizon < math.inf
+        if not (self._is_crowded and any(track.held for track in self._tracks.values())):
+            self.blocking = set()
+        return due
+
+    def _horizon(self) -> tuple[float, list[_Track[H]]]:
         """Forgets the tracks that are empty. Returns the horizon, and the tracks that begin before it."""
         self._tracks = {name: track for name, track in self._tracks.items() if track.passed or track.queue}
         self._track_bytes = sum(map(track_bytes, self._tracks))
         if self.read >= self.inherited.read:
             self.passed = sum(len(track.passed) for track in self._tracks.values())
         free = self._free_bytes()
-        heads = {track: track.head.record.offset() for track in self._tracks.values()}
+        heads = {track: track.head for track in self._tracks.values()}
         for track in sorted(heads, key=heads.__getitem__) if self._track_bytes > free else ():
             free -= track_bytes(track.name)
             if free < 0:
@@ -172,34 +187,3 @@ class Ledger:
         """A checkpoint's room for the tracks that have been read."""
         unread = self._inherited_bytes if self.read < self.inherited.read else 0
         return self._room - unread - OFFSET_BYTES * self.passed
-
-    def _most_passed(self, taken_bytes: int) -> int:
-        return min(MAX_PASSED, self.passed + (self._free_bytes() - taken_bytes) // OFFSET_BYTES)
-
-
-def _head(queue: deque[Job]) -> list[Job]:
-    try:
-        return [queue[0]]
-    except IndexError:
-        return []
-
-
-def finish(jobs: Iterable[Job]) -> tuple[list[Job], list[Job]]:
-    """Records that jobs are finished. Returns those to answer now, in order, and those whose ledger is closed."""
-    released: list[Job] = []
-    dropped: list[Job] = []
-    touched: dict[Ledger, set[Track]] = defaultdict(set)
-    for job in jobs:
-        track = job.track
-        queue = track.queue
-        if queue and queue[0] is job and not track.held and not track.passed and not track.ledger.is_crowded:
-            released.append(queue.popleft())
-        elif track.ledger.is_closed:
-            dropped.append(job)
-        else:
-            job.is_held = True
-            track.held += 1
-            touched[track.ledger].add(track)
-    for ledger, tracks in touched.items():
-        ledger.release(tracks, released)
-    return released, dropped

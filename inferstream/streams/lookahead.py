@@ -4,18 +4,19 @@ What is read here is thrown away. A model's requests are given up only for the s
 """
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from weakref import WeakKeyDictionary
 
 from confluent_kafka import OFFSET_BEGINNING, KafkaError, Message
 
-from inferstream.formats.base import NotNow
+from inferstream.formats.base import NotNow, Reading
 from inferstream.pipeline.lane import Lane
 from inferstream.pipeline.outages import Outages
-from inferstream.schemas.columns import group
-from inferstream.schemas.job import Job
-from inferstream.streams.fetcher import Fetcher
+from inferstream.schemas.batch import Record
+from inferstream.schemas.columns import groups, pick
+from inferstream.streams.fetcher import Fetcher, by_partition
+from inferstream.streams.ordering import records_of
 from inferstream.streams.partition import Partition
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,10 @@ class Lookahead:
     """The reader's thread alone calls it. It has a connection only while it searches."""
 
     def __init__(
-        self, outages: Outages, connect: Callable[[], Fetcher], read: Callable[[Partition, list[Message]], list[Job]]
+        self,
+        outages: Outages,
+        connect: Callable[[], Fetcher],
+        read: Callable[[Partition, Sequence[Record]], list[Reading]],
     ) -> None:
         self._outages, self._connect, self._read = outages, connect, read
         self._searches = WeakKeyDictionary[Partition, _Search]()
@@ -57,27 +61,26 @@ class Lookahead:
         fetcher.stop([cursor for cursor in fetcher.partitions.values() if cursor not in cursors])
         fetcher.start([cursor for cursor in cursors if cursor.key not in fetcher.partitions])
         messages = fetcher.read(0)
-        for key, own in group(messages, [(message.topic(), message.partition()) for message in messages]).items():
+        for key, rows in groups([(message.topic(), message.partition()) for message in messages]).items():
             if key in open_searches:
-                self._note(open_searches[key], own, fetcher)
+                self._note(open_searches[key], pick(messages, rows), fetcher)
 
     def close(self) -> None:
         if self._fetcher:
             self._fetcher.close()
             self._fetcher = None
 
-    def _note(self, search: _Search, messages: list[Message], fetcher: Fetcher) -> None:
-        records = [message for message in messages if not message.error()]
-        try:
-            jobs = self._read(search.cursor, records) if records else []
-        except NotNow:
-            return fetcher.stop([search.cursor])
-        for job in jobs:
-            if job.outcome is None:
-                lane = self._outages.lane_of(job)
-                search.last_offsets[lane] = max(job.record.offset(), search.last_offsets.get(lane, 0))
-        if records:
-            search.cursor.position = (records[-1].offset() or 0) + 1
+    def _note(self, search: _Search, messages: Sequence[Message], fetcher: Fetcher) -> None:
+        for _, records in by_partition([message for message in messages if not message.error()]):
+            try:
+                tracks = self._read(search.cursor, records)
+            except NotNow:
+                return fetcher.stop([search.cursor])
+            for requests, _ in map(Reading.split, tracks):
+                for version, rows in groups(requests.versions).items():
+                    lane, last = self._outages.lane_of(requests.models[0], version), records_of(requests)[rows[-1]]
+                    search.last_offsets[lane] = max(last.offset(), search.last_offsets.get(lane, 0))
+            search.cursor.position = records[-1].offset() + 1
         events = {error.code() for error in map(Message.error, messages) if error}
         if KafkaError._AUTO_OFFSET_RESET in events:
             fetcher.stop([search.cursor])

@@ -8,6 +8,7 @@ from confluent_kafka import OFFSET_BEGINNING
 from inferstream.formats.base import Format
 from inferstream.streams.checkpoint import Checkpoint, Context
 from inferstream.streams.ledger import Ledger
+from inferstream.streams.ordering import Held
 from inferstream.streams.tracks import inherit
 
 PartitionKey = tuple[str, int]
@@ -35,8 +36,8 @@ class Partition:
         self.key, self.formats, self.topic_id = key, route.formats, context.topic_id
         self.end = None if route.end is None else route.end.get(key[1], 0)
         inherited = inherit(checkpoint, route.models)
-        self.ledger = Ledger(Checkpoint(inherited.read, inherited.backlogs, context))
-        self.old_ledgers: list[Ledger] = []
+        self.ledger = Ledger[Held](Checkpoint(inherited.read, inherited.backlogs, context))
+        self.old_ledgers: list[Ledger[Held]] = []
         """Those of deleted topics of the same name. Their requests are still answered, with nothing to commit."""
         self.position = inherited.offset
         """The next offset to read."""

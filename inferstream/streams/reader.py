@@ -1,23 +1,24 @@
-"""The thread that turns records into jobs, as fast as there is memory for them."""
+"""The thread that turns records into requests, as fast as there is memory for them."""
 
 import logging
 import time
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import groupby
 from queue import SimpleQueue
 from typing import Any, Protocol
 
 from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
+from msgspec.structs import replace
 
 from inferstream.errors import SetupError
-from inferstream.formats.base import Format, NotNow
+from inferstream.formats.base import NotNow, Reading
+from inferstream.formats.records import Records
 from inferstream.pipeline import Pipeline
-from inferstream.schemas.columns import group
-from inferstream.schemas.job import Job, Sink
-from inferstream.streams.fetcher import MOST_RECORDS, Fetcher
+from inferstream.schemas.batch import Record, Requests, Sink
+from inferstream.schemas.columns import groups
+from inferstream.streams.fetcher import MOST_RECORDS, Fetcher, by_partition
 from inferstream.streams.lookahead import Lookahead
+from inferstream.streams.ordering import TrackTicket, records_of
 from inferstream.streams.partition import Partition
 from inferstream.streams.tracks import track_name
 from inferstream.streams.watch import ClusterWatch
@@ -27,15 +28,13 @@ log = logging.getLogger(__name__)
 
 _QUICKEST_RECREATION_SECONDS = 0.1
 
-Tracks = list[tuple[str, Format, list[Job]]]
-
 
 class Bookkeeper(Sink, Protocol):
-    def admit(self, partition: Partition, position: int, tracks: Tracks, failed: list[Job]) -> None:
-        """Takes what was read up to `position`, before any of it can finish. `failed` are finished already."""
+    def admit(self, partition: Partition, position: int, tracks: Sequence[Requests]) -> None:
+        """Takes what was read up to `position`, a batch for each track, before any of it can finish."""
 
     def wait_until_idle(self, timeout: float) -> None:
-        """Waits until it has written what is finished, so that jobs do not pile up and fall out of the CPU's cache."""
+        """Waits until it has written what is finished, so that requests do not pile up."""
 
     def restart(self, partition: Partition, offset: int | None) -> None:
         """Reads a partition anew if its topic was created again; else from `offset`, if its log was cut back."""
@@ -52,7 +51,7 @@ class Reader:
         """Each with the test of whether it may go on."""
         self._full: dict[Partition, str] = {}
         """Those that are paused for want of memory, each with the model that has none."""
-        self._lookahead = Lookahead(pipeline.outages, fetcher.another, self._jobs_of)
+        self._lookahead = Lookahead(pipeline.outages, fetcher.another, self._read)
         self._is_stopping = False
 
     def open(self, partitions: list[Partition]) -> None:
@@ -118,73 +117,76 @@ class Reader:
         for partition in partitions:
             self._paused.pop(partition, None)
         keys = {partition.key for partition in partitions}
-        self._pipeline.withdraw(
-            lambda job: job.sink is self._writer and (job.record.topic(), job.record.partition()) in keys
-        )
+        self._pipeline.withdraw(lambda ticket: isinstance(ticket, TrackTicket) and ticket.partition in keys)
 
     def _sort(self, messages: list[Message]) -> None:
         """Deals with the records of each partition together, and then with the events that followed them."""
         events = list(filter(Message.error, messages))
         if events:
             messages = [message for message in messages if not message.error()]
-        runs: dict[Any, list[Message]] = defaultdict(list)
-        for topic, same_topic in groupby(messages, Message.topic):
-            for number, run in groupby(same_topic, Message.partition):
-                runs[topic, number] += run
-        fresh: dict[str, list[Job]] = defaultdict(list)
-        for key, records in runs.items():
-            if partition := self._fetcher.partitions.get(key):
-                self._take(partition, records, fresh)
+        fresh: list[Requests] = []
+        for key, records in by_partition(messages):
+            if key in self._fetcher.partitions:
+                fresh += self._take(self._fetcher.partitions[key], records)
         is_backlog = len(messages) >= MOST_RECORDS // 2
-        self._pipeline.gather(fresh.keys() - {""} if is_backlog else ())
-        for model, jobs in fresh.items():
-            self._pipeline.submit(model, jobs, self._writer)
+        self._pipeline.gather({requests.models[0] for requests in fresh} if is_backlog else ())
+        self._pipeline.submit(fresh, self._writer)
         for event in events:
             self._handle(event)
 
-    def _take(self, partition: Partition, records: list[Any], fresh: dict[str, list[Job]]) -> None:
-        first, last = records[0], records[-1]
+    def _take(self, partition: Partition, records: Sequence[Record]) -> list[Requests]:
+        """Returns the requests that need a model. It pauses the partition if they cannot be taken now."""
+        first, last, end = records[0], records[-1], partition.end
         partition.last_seen = first.offset(), first.timestamp()[1]
         position = last.offset() + 1
-        if partition.end is not None and position > partition.end:
-            records = [record for record in records if record.offset() < partition.end]
+        if end is not None and position > end:
+            records = [record for record in records if record.offset() < end]
         try:
-            tracks = [track for format in partition.formats for track in self._read(partition, format, records)]
+            tracks = self._read(partition, records)
         except NotNow as reason:
             log.warning("Partition %s waits: %s", partition, reason)
             retry_at = time.monotonic() + 1
-            return self._pause(partition, lambda: time.monotonic() > retry_at)
-        for model in {jobs[0].model for _, _, jobs in tracks} - fresh.keys():
+            self._pause(partition, lambda: time.monotonic() > retry_at)
+            return []
+        for model in {track.requests.models[0] for track in tracks}:
             # To pause throws away what was fetched ahead, so a model that is just about to make room is given a moment.
             if not self._pipeline.has_room(model, wait=0 if self._paused else 0.05):
                 self._full[partition] = model
-                return self._pause(partition, partial(self._pipeline.has_room, model, ample=True))
+                self._pause(partition, partial(self._pipeline.has_room, model, ample=True))
+                return []
         partition.last_seen = last.offset(), last.timestamp()[1]
-        self._advance(partition, position, tracks, fresh)
+        self._advance(partition, position, [track.requests for track in tracks])
+        parts = [track.split() for track in tracks]
+        for _, settled in parts:
+            if settled:
+                self._pipeline.retain(settled)
+                self._writer.finished(settled)
+        return [fresh for fresh, _ in parts if fresh]
 
-    def _jobs_of(self, partition: Partition, records: list[Any]) -> list[Job]:
-        tracks = [track for format in partition.formats for track in self._read(partition, format, records)]
-        return [job for _, _, jobs in tracks for job in jobs]
+    def _read(self, partition: Partition, records: Sequence[Record]) -> list[Reading]:
+        """A reading for each track, with its tickets, and without what the partition's last owner has answered."""
+        if not records:
+            return []
+        columns, inherited, tracks = Records.of(records), partition.ledger.inherited, []
+        for format in partition.formats:
+            reading = format.read(columns)
+            for name, rows in groups(reading.requests.names).items():
+                track, unanswered = track_name(format.name, name), rows
+                if partition.position < inherited.read:
+                    own = records_of(reading.requests)
+                    unanswered = [row for row in rows if not inherited.is_answered(track, own[row].offset())]
+                if unanswered:
+                    requests, settled = reading.take(unanswered)
+                    ticket = TrackTicket(self._writer, partition.key, partition.ledger, track, format)
+                    tracks.append(Reading(replace(requests, tickets=(ticket,) * len(requests)), settled))
+        return tracks
 
-    def _read(self, partition: Partition, format: Format, records: list[Any]) -> Tracks:
-        jobs = format.read(records)
-        by_model = group(jobs, [job.request.model for job in jobs])
-        tracks = [(track_name(format.name, model), format, own) for model, own in by_model.items()]
-        if partition.position < (inherited := partition.ledger.inherited).read:
-            for name, _, own in tracks:
-                own[:] = [job for job in own if not inherited.is_answered(name, job.record.offset())]
-        return [track for track in tracks if track[2]]
-
-    def _advance(self, partition: Partition, position: int, tracks: Tracks, fresh: dict[str, list[Job]]) -> None:
+    def _advance(self, partition: Partition, position: int, tracks: Sequence[Requests]) -> None:
         if partition.end is not None and position >= partition.end:
             position = partition.end
             self._fetcher.stop([partition])
         partition.position = position
-        failed = []
-        for _, _, jobs in tracks:
-            failed += [job for job in jobs if job.outcome is not None]
-            fresh[jobs[0].model] += jobs
-        self._writer.admit(partition, position, tracks, failed)
+        self._writer.admit(partition, position, tracks)
 
     def _pause(self, partition: Partition, may_go_on: Callable[[], bool]) -> None:
         self._fetcher.stop([partition])
@@ -194,7 +196,7 @@ class Reader:
         error, partition = event.error(), self._fetcher.partitions.get((event.topic(), event.partition()))
         if error.code() == KafkaError._PARTITION_EOF:
             if partition and event.offset() > partition.position:  # past transaction markers and aborted records
-                self._advance(partition, event.offset(), [], {})
+                self._advance(partition, event.offset(), [])
         elif error.code() == KafkaError._AUTO_OFFSET_RESET:
             if partition:
                 self._find_place(partition)
@@ -218,7 +220,7 @@ class Reader:
                 *(partition.position, first - 1, partition),
             )
             metrics.LOST.inc(first - partition.position)
-            self._advance(partition, first, [], {})
+            self._advance(partition, first, [])
         elif partition.position > end:
             del self._paused[partition]
             self._writer.restart(partition, first)

@@ -40,14 +40,7 @@ def routes_of(config: Config) -> dict[str, Route]:
 
 def route_of(formats: list[Format]) -> Route:
     """One that begins at the earliest offset."""
-    return Route(formats, {format.name: default_model(format) for format in formats})
-
-
-def default_model(format: Format) -> str:
-    """The model of a request that names none, or ""."""
-    if isinstance(format, SourceFormat):
-        return format.source.model
-    return format.name if type(format) is NativeFormat else ""
+    return Route(formats, {format.name: format.default_model for format in formats})
 
 
 def source_format(config: Config, name: str) -> SourceFormat:

@@ -15,8 +15,8 @@ from confluent_kafka import KafkaError, KafkaException, TopicCollection
 from confluent_kafka.admin import AclOperation, ConfigResource, NewTopic, ResourceType
 
 from inferstream.errors import SetupError
+from inferstream.schemas.batch import Headers
 from inferstream.schemas.config import TopicsConfig
-from inferstream.schemas.job import Headers
 from inferstream.schemas.units import KAFKA_MESSAGE_LIMIT
 from inferstream.streams.admin import Admin
 from inferstream.telemetry import watchdog

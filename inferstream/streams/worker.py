@@ -1,6 +1,6 @@
 """The worker: a reader, the pipeline and a writer.
 
-Kafka -> reader -> format -> lane -> codec -> Triton -> codec -> ledger -> format -> outbox -> Kafka -> commit
+Kafka -> reader -> format -> lane -> codec -> Triton -> codec -> ledger -> format -> Kafka -> commit
 """
 
 import logging
@@ -16,10 +16,10 @@ from inferstream.schemas.config import Config
 from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.streams.admin import Admin
 from inferstream.streams.delivery import Delivery, ExactlyOnce
+from inferstream.streams.destination import Destination
 from inferstream.streams.fetcher import Fetcher
+from inferstream.streams.kafka_destination import KafkaDestination
 from inferstream.streams.origins import Origins
-from inferstream.streams.outbox import Outbox
-from inferstream.streams.output import Output
 from inferstream.streams.partition import Route
 from inferstream.streams.reader import Reader
 from inferstream.streams.routes import routes_of
@@ -45,9 +45,9 @@ class Worker:
         routes: Mapping[str, Route] | None = None,
         *,
         make_fetcher: Callable[[KafkaConfig, int], Fetcher] = Fetcher,
-        output: Output | None = None,
+        destination: Destination | None = None,
     ) -> None:
-        """A replay brings `routes` that end, and may bring a paced fetcher and an `output` in place of topics."""
+        """A replay brings `routes` that end, and may bring a paced fetcher and a `destination` in place of topics."""
         if not config.models:
             raise SetupError("no model is configured; add a [models.NAME] table, which may be empty")
         self.config = config
@@ -57,7 +57,7 @@ class Worker:
         self.pipeline = Pipeline(config, self._crash)
         self.writer: Writer | None = None
         """None until Kafka has been reached."""
-        self._make_fetcher, self._output = make_fetcher, output
+        self._make_fetcher, self._destination = make_fetcher, destination
         self._is_bounded = any(route.end is not None for route in self.routes.values())
         self._reader: Reader | None = None
         self._watch: ClusterWatch | None = None
@@ -110,15 +110,15 @@ class Worker:
                 return
             self._watch = watch = ClusterWatch(kafka, self.routes)
         self._spawn("cluster", watch.run)
-        output = self._output or self._open_outbox(topics, written, watch)
+        destination = self._destination or self._open_destination(topics, written, watch)
         if self._is_bounded:
-            output.commit_seconds = min(output.commit_seconds, _BOUNDED_COMMIT_SECONDS)
+            destination.commit_seconds = min(destination.commit_seconds, _BOUNDED_COMMIT_SECONDS)
         with self._starting:
             if self._is_stopping:
                 return
             fetcher = self._make_fetcher(kafka, self.pipeline.budget.prefetch)
             self._reader = reader = Reader(fetcher, self.pipeline, watch)
-            self.writer = Writer(kafka, self.routes, self.pipeline, reader, output, origins=origins, watch=watch)
+            self.writer = Writer(kafka, self.routes, self.pipeline, reader, destination, origins=origins, watch=watch)
         reading = self._spawn("reader", partial(reader.run, self.writer))
         log.info("Reading %s as the group %s", ", ".join(self.routes), kafka.group)
         self.writer.run()
@@ -133,14 +133,10 @@ class Worker:
             if topics[topic].is_hidden:
                 log.info("Without DescribeConfigs on %s, this worker cannot check that it is not compacted", topic)
 
-    def _open_outbox(self, topics: Topics, written: set[str], watch: ClusterWatch) -> Outbox:
+    def _open_destination(self, topics: Topics, written: set[str], watch: ClusterWatch) -> Destination:
         kind = ExactlyOnce if self.config.kafka.delivery == "exactly_once" else Delivery
-        return Outbox(
-            kind(self.config.kafka, self.pipeline.budget.unsent, moves=lambda: watch.moves),
-            topics,
-            written,
-            self.config.limits,
-        )
+        delivery = kind(self.config.kafka, self.pipeline.budget.unsent, moves=lambda: watch.moves)
+        return KafkaDestination(delivery, topics, written)
 
     def _spawn(self, name: str, work: Callable[[], None]) -> threading.Thread:
         thread = threading.Thread(target=watchdog.guard, args=(self._crash, work), name=name, daemon=True)

@@ -8,25 +8,25 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial as bind
 from queue import Empty, SimpleQueue
-from typing import Any
 
 from confluent_kafka import OFFSET_BEGINNING, KafkaException, TopicPartition
+from msgspec.structs import replace
 
 from inferstream.errors import SetupError
 from inferstream.pipeline import Pipeline
-from inferstream.schemas.job import Job
+from inferstream.schemas.batch import Outcome, Outcomes, Requests
 from inferstream.schemas.kafka_config import KafkaConfig
-from inferstream.streams import ledger
 from inferstream.streams.checkpoint import Checkpoint
+from inferstream.streams.destination import Destination
 from inferstream.streams.group import Group
+from inferstream.streams.ordering import TrackTicket, format_of, put_in_order, records_of, tickets_of
 from inferstream.streams.origins import Origins
-from inferstream.streams.output import Output
 from inferstream.streams.partition import Partition, PartitionKey, Route
-from inferstream.streams.reader import Reader, Tracks
+from inferstream.streams.reader import Reader
 from inferstream.streams.rewind import Rewind
 from inferstream.streams.watch import ClusterWatch
 from inferstream.telemetry import metrics, watchdog
@@ -50,13 +50,13 @@ class Writer:
         routes: Mapping[str, Route],
         pipeline: Pipeline,
         reader: Reader,
-        output: Output,
+        destination: Destination,
         *,
         origins: Origins,
         watch: ClusterWatch,
     ) -> None:
         self._origins, self._watch, self._known_moves = origins, watch, watch.moves
-        self._routes, self._pipeline, self._reader, self._output = routes, pipeline, reader, output
+        self._routes, self._pipeline, self._reader, self._destination = routes, pipeline, reader, destination
         self.group = Group(kafka, on_assigned=self._open, on_revoked=self._revoke)
         self.partitions: dict[PartitionKey, Partition] = {}
         self.has_finished = threading.Event()
@@ -69,20 +69,18 @@ class Writer:
         """Since a reply was last committed."""
         self._is_idle = threading.Event()
         self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._admitted: deque[tuple[Partition, int, Tracks]] = deque()
+        self._admitted: deque[tuple[Partition, int, Sequence[Requests]]] = deque()
         """No reason to wake the writer, which enters them in the ledgers before its next event."""
         self._is_stopping = self._has_news = self._has_answered = False
 
-    def admit(self, partition: Partition, position: int, tracks: Tracks, failed: list[Job]) -> None:
+    def admit(self, partition: Partition, position: int, tracks: Sequence[Requests]) -> None:
         self._admitted.append((partition, position, tracks))
-        if failed:
-            self._events.put(bind(self._finish, failed))
 
-    def finished(self, jobs: list[Job]) -> None:
-        self._events.put(bind(self._finish_or_spill, jobs))
+    def finished(self, outcomes: Outcomes) -> None:
+        self._events.put(bind(self._finish_or_spill if self._pipeline.can_spill else self._finish, outcomes))
 
-    def partial(self, job: Job, sequence: int, output: Any) -> None:
-        self._events.put(bind(self._answer_in_part, job, sequence, output))
+    def partial(self, outcome: Outcome, sequence: int) -> None:
+        self._events.put(bind(self._answer_in_part, outcome, sequence))
 
     def restart(self, partition: Partition, offset: int | None) -> None:
         self._events.put(bind(self._restart, partition, offset))
@@ -106,17 +104,17 @@ class Writer:
                     self._has_news = True
                     event()
                 if self._events.empty():
-                    self._output.hurry()
+                    self._destination.hurry()
                 if (now := time.monotonic()) >= poll_at:
                     poll_at = now + _POLL_SECONDS
                     self._poll_group()
                 if now >= commit_at and (self._has_news or self.group.unsure):
                     self._commit(wait=False)
-                    commit_at = time.monotonic() + self._output.commit_seconds
+                    commit_at = time.monotonic() + self._destination.commit_seconds
         self._revoke(list(self.partitions), False)
         self.has_finished.set()
         self.group.leave()
-        self._output.close()
+        self._destination.close()
 
     def _poll_group(self) -> None:
         if self._known_moves != self._watch.moves:
@@ -137,38 +135,44 @@ class Writer:
     def _enter_admitted(self) -> None:
         while self._admitted:
             partition, position, tracks = self._admitted.popleft()
-            for name, format, jobs in tracks:
-                partition.ledger.admit(name, format, jobs)
+            for requests in tracks:
+                partition.ledger.admit(tickets_of(requests)[0].track, requests.models[0], records_of(requests))
             partition.ledger.read, self._has_news = position, True
 
-    def _finish_or_spill(self, jobs: list[Job]) -> None:
-        if self._pipeline.can_spill:
-            large = [job for job in jobs if job.outcome_size > _SMALL_OUTCOME and not job.is_spilled]
-            for job in filter(self._output.is_too_large, large):
-                job.is_spilled = True
-                jobs.remove(job)
-                self._pipeline.spill(job)
-        self._finish(jobs)
+    def _finish_or_spill(self, outcomes: Outcomes) -> None:
+        kept = []
+        for row, size in enumerate(outcomes.sizes):
+            if size > _SMALL_OUTCOME and self._must_spill(outcomes[row]):
+                self._pipeline.spill(outcomes[row], lambda stored: self._events.put(bind(self._finish, stored)))
+            else:
+                kept.append(row)
+        if kept:
+            self._finish(outcomes if len(kept) == len(outcomes) else outcomes.take(kept))
 
-    def _finish(self, jobs: list[Job]) -> None:
-        released, dropped = ledger.finish(jobs)
+    def _must_spill(self, outcome: Outcome) -> bool:
+        return not outcome.failure and format_of(outcome.request).can_refer and self._destination.is_too_large(outcome)
+
+    def _finish(self, outcomes: Outcomes) -> None:
+        due, dropped = put_in_order(outcomes)
         try:
-            if released:
+            for batch in due:
                 began, self._has_answered = time.perf_counter(), True
-                self._output.answer(released)
-                metrics.answered(released)
+                metrics.answered(replace(batch, failures=self._destination.answer(batch)))
                 metrics.spent("write", time.perf_counter() - began)
         finally:
-            self._pipeline.release(released + dropped)
+            for batch in due + dropped:
+                self._pipeline.release(batch)
+            self._pipeline.acknowledge(outcomes)
 
-    def _answer_in_part(self, job: Job, sequence: int, output: Any) -> None:
-        if not job.track.ledger.is_closed:
-            self._output.answer_in_part(job, sequence, output)
+    def _answer_in_part(self, outcome: Outcome, sequence: int) -> None:
+        ticket = outcome.request.ticket
+        if isinstance(ticket, TrackTicket) and not ticket.ledger.is_closed:
+            self._destination.answer_in_part(outcome, sequence)
 
     def _commit(self, *, wait: bool) -> None:
         began, self._has_news = time.perf_counter(), False
         self._is_idle.set()  # From here it mostly waits for the broker.
-        self._output.flush()
+        self._destination.flush()
         checkpoints = {key: partition.ledger.checkpoint() for key, partition in self.partitions.items()}
         # The offsets of a deleted topic would be refused, and a transaction with them.
         checkpoints = {key: each for key, each in checkpoints.items() if self._watch.ids.get(key[0], 0) is not None}
@@ -180,7 +184,7 @@ class Writer:
             if checkpoint.read >= 0 and (checkpoint != self._committed.get(key) or key in unsure)
         ]
         self.group.unsure = set()
-        self._output.commit(offsets, self.group, wait=wait)
+        self._destination.commit(offsets, self.group, wait=wait)
         self._committed = checkpoints
         self._report_blocking()
         if self._has_answered:
@@ -250,7 +254,8 @@ class Writer:
         self._reader.close(partitions)
         for partition in partitions:
             for each in partition.ledger, *partition.old_ledgers:
-                self._pipeline.release(each.close())
+                for held in each.close():
+                    self._pipeline.release(held.outcomes)
             self._committed.pop(partition.key, None)
         self._report_blocking()
 
@@ -268,5 +273,5 @@ class Writer:
             log.warning("Going back to the last commit%s: %s", f" in {pause:.2g} s" if pause else "", rewind)
             keys = list(self.partitions)
             self._close(keys)
-            self._output.reset()
+            self._destination.reset()
             self.group.reopen(keys, pause)

@@ -11,8 +11,9 @@ from typing import get_args
 
 from prometheus_client import Counter, Histogram
 
-from inferstream.schemas.job import Job, by_model
-from inferstream.schemas.messages import Code, Failure
+from inferstream.schemas.batch import Outcomes
+from inferstream.schemas.columns import groups, where
+from inferstream.schemas.messages import Code
 from inferstream.schemas.report import Incident, Tally
 from inferstream.telemetry import tracing
 
@@ -68,21 +69,20 @@ def called(model: str, requests: int) -> None:
     tally.batched += requests
 
 
-def answered(jobs: list[Job]) -> None:
-    """Counts jobs whose replies have been written."""
-    errors = [job for job in jobs if type(job.outcome) is Failure]
-    failures = _count_errors(errors) if errors else {}
-    for model, group in by_model(jobs).items():
+def answered(outcomes: Outcomes) -> None:
+    """Counts outcomes whose replies have been written."""
+    failures = _count_errors(outcomes.take(where(outcomes.failures))) if any(outcomes.failures) else {}
+    for model, rows in groups(outcomes.requests.models).items():
         tally, failed = _tallies[model], failures.get(model, 0)
-        _requests(model, "ok").inc(len(group) - failed)
-        tally.answered += len(group)
+        _requests(model, "ok").inc(len(rows) - failed)
+        tally.answered += len(rows)
         tally.failed += failed
-        record = group[len(group) // 2].record
+        record = outcomes.requests.records[rows[len(rows) // 2]]
         if record is not None and (sent_ms := record.timestamp()[1]) > 0:
             delay = max(0.0, time.time() - sent_ms / 1000)
             _delay_seconds(model).observe(delay)
-            tally.timed += len(group)
-            tally.delay += delay * len(group)
+            tally.timed += len(rows)
+            tally.delay += delay * len(rows)
 
 
 def take_tallies() -> dict[str, Tally]:
@@ -92,17 +92,17 @@ def take_tallies() -> dict[str, Tally]:
     return dict(taken)
 
 
-def _count_errors(errors: list[Job]) -> dict[str, int]:
+def _count_errors(errors: Outcomes) -> dict[str, int]:
     """An error's message may quote the input, so it goes only to the caller and into the dead letter."""
     tracing.failed(errors)
     failures: collections.Counter[str] = collections.Counter()
-    kinds = [(job.model, job.outcome.code) for job in errors]
-    latest = dict(zip(kinds, errors, strict=True))
+    kinds = [(model, each.code) for model, each in zip(errors.requests.models, errors.failures, strict=True) if each]
+    latest = dict(zip(kinds, errors.requests.records, strict=True))
     for (model, code), count in collections.Counter(kinds).items():
         failures[model] += count
         ERRORS.labels(model, code).inc(count)
         _requests(model, "error").inc(count)
-        record = latest[model, code].record
+        record = latest[model, code]
         source = "HTTP" if record is None else f"{record.topic()}:{record.partition()}:{record.offset()}"
         incidents[model, code] = Incident(time.time(), model, code, count, source).after(incidents.get((model, code)))
         log.warning("%d x %s%s, the last from %s", count, code, model and f" for model {model}", source)

@@ -14,7 +14,8 @@ from importlib.metadata import entry_points, version
 from typing import TYPE_CHECKING, Any
 
 from inferstream.errors import SetupError
-from inferstream.schemas.job import Job
+from inferstream.schemas.batch import Headers, Outcomes, Requests, Row
+from inferstream.schemas.columns import Rows
 
 if TYPE_CHECKING:
     from opentelemetry import trace
@@ -71,24 +72,29 @@ def stop() -> None:
 class BatchTrace:
     """The spans of one call to a model. Times are those of `time.perf_counter`."""
 
-    def __init__(self, requests: "list[tuple[Job, Span]]", size: int, began: float, encoded: float) -> None:
-        self._requests, self._tracer = requests, _tracer
+    def __init__(self, requests: Requests, spans: "dict[int, Span]", size: int, began: float, encoded: float) -> None:
+        """`spans` are those of the sampled requests, by row."""
+        self._headers, self._spans, self._tracer = requests.headers, spans, _tracer
+        first, *others = spans.values()
         self._batch = _tracer.start_span(
             "batch",
-            trace.set_span_in_context(requests[0][1]),
+            trace.set_span_in_context(first),
             attributes={"messaging.batch.message_count": size},
-            links=[trace.Link(span.get_span_context()) for _, span in requests[1:]],
+            links=[trace.Link(span.get_span_context()) for span in others],
             start_time=_nanoseconds(began),
         )
-        for _, span in requests[1:]:
+        for span in others:
             span.add_link(self._batch.get_span_context())
         self._stage("encode", began).end(_nanoseconds(encoded))
         self._call = self._stage("infer", encoded, kind=trace.SpanKind.CLIENT)
         self.metadata = tuple(_carrier(self._call).items())
         """What the call to Triton must carry."""
 
-    def end(self, inferred: float | None) -> None:
-        """`inferred` is when Triton answered, or None if the batch failed. Its requests may then be tried again."""
+    def end(self, inferred: float | None, version: str) -> dict[int, Headers]:
+        """Returns the headers for the sampled requests' replies.
+
+        `inferred` is when Triton answered, or None if the batch failed. Its requests may then be tried again.
+        """
         if inferred is None:
             self._call.set_status(trace.StatusCode.ERROR)
             self._call.end()
@@ -96,62 +102,67 @@ class BatchTrace:
             self._call.end(_nanoseconds(inferred))
             self._stage("decode", inferred).end()
         self._batch.end()
-        for job, span in self._requests:
+        headers = {}
+        for row, span in self._spans.items():
             if inferred is not None:
                 parent = _carrier(span)[_PARENT].encode()
-                job.headers = [(name, parent if name == _PARENT else value) for name, value in job.headers or ()]
-                span.set_attribute("inferstream.model.version", job.version)
+                headers[row] = [(name, parent if name == _PARENT else old) for name, old in self._headers[row] or ()]
+                span.set_attribute("inferstream.model.version", version)
             span.end()
+        return headers
 
     def _stage(self, name: str, began: float, **options: Any) -> Any:
         context = trace.set_span_in_context(self._batch)
         return self._tracer.start_span(name, context, start_time=_nanoseconds(began), **options)
 
 
-def begin(jobs: list[Job], began: float, encoded: float) -> BatchTrace | None:
-    """The trace of a batch that is about to go to Triton, or None if none of its requests is sampled."""
-    requests = _request_spans(jobs, "process", began) if _tracer else None
-    return BatchTrace(requests, len(jobs), began, encoded) if requests else None
+def begin(requests: Requests, rows: Rows, began: float, encoded: float) -> BatchTrace | None:
+    """The trace of `rows`, which are about to go to Triton, or None if none of them is sampled."""
+    spans = _request_spans(requests, rows, "process", began) if _tracer else None
+    return BatchTrace(requests, spans, len(rows), began, encoded) if spans else None
 
 
-def failed(jobs: list[Job]) -> None:
+def failed(errors: Outcomes) -> None:
     """Marks the traces of requests that got an error event. Its message, which may quote the input, is left out."""
-    for job, span in _request_spans(jobs, "fail", time.perf_counter()) if _tracer else ():
-        span.set_attribute("error.type", job.outcome.code)
-        span.set_status(trace.StatusCode.ERROR, job.outcome.code)
+    spans = _request_spans(errors.requests, range(len(errors)), "fail", time.perf_counter()) if _tracer else {}
+    for row, span in spans.items():
+        failure = errors.failures[row]
+        assert failure
+        span.set_attribute("error.type", failure.code)
+        span.set_status(trace.StatusCode.ERROR, failure.code)
         span.end()
 
 
-def _request_spans(jobs: list[Job], operation: str, began: float) -> "list[tuple[Job, Span]]":
+def _request_spans(requests: Requests, rows: Rows, operation: str, began: float) -> "dict[int, Span]":
     sampled = {
-        job: None
-        for job in jobs
-        if job.headers
-        for name, value in job.headers
+        row: requests[row]
+        for row in rows
+        for name, value in requests.headers[row] or ()
         if name == _PARENT and value and value[-1] in _SAMPLED
     }
-    spans = [
-        (job, _tracer.start_span(f"{operation} {job.model}".strip(), context, *_describe(job), (), _nanoseconds(began)))
-        for job in sampled
-        if (context := _context_of(job))
-    ]
-    return [(job, span) for job, span in spans if span.is_recording()]
+    spans = {}
+    for row, request in sampled.items():
+        if context := _context_of(request):
+            name = f"{operation} {request.model}".strip()
+            spans[row] = _tracer.start_span(name, context, *_describe(request), (), _nanoseconds(began))
+    return {row: span for row, span in spans.items() if span.is_recording()}
 
 
-def _context_of(job: Job) -> "Context":
+def _context_of(request: Row) -> "Context":
     """It is empty if the header is malformed."""
     carrier = {
-        name: value.decode("latin-1") for name, value in job.headers or () if value and name in (_PARENT, _STATE)
+        name: value.decode("latin-1") for name, value in request.headers or () if value and name in (_PARENT, _STATE)
     }
     context: Context = _propagator.extract(carrier)
     return context
 
 
-def _describe(job: Job) -> tuple[Any, dict[str, Any]]:
-    if (record := job.record) is None:
-        return trace.SpanKind.SERVER, {"inferstream.model": job.model}
+def _describe(request: Row) -> tuple[Any, dict[str, Any]]:
+    record = request.record
+    if record is None:
+        return trace.SpanKind.SERVER, {"inferstream.model": request.model}
     return trace.SpanKind.CONSUMER, {
-        "inferstream.model": job.model,
+        "inferstream.model": request.model,
         "messaging.system": "kafka",
         "messaging.operation.type": "process",
         "messaging.destination.name": record.topic(),

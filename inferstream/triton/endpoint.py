@@ -9,7 +9,7 @@ import numpy as np
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from inferstream.schemas.signature import Signature, TensorSpec
-from inferstream.schemas.tensor import DATATYPES, DTYPES, Array
+from inferstream.schemas.tensor import DATATYPES, DTYPES, Array, size_of_tensors
 from inferstream.schemas.triton_config import TritonConfig
 from inferstream.triton import wire
 from inferstream.triton.channel import LARGEST_MESSAGE, open_channel
@@ -195,10 +195,6 @@ class Endpoint:
                 return _call(self._limited_unary, request, timeout, metadata)
             room.extend(self._largest_answer)
         return _call(self._unary, request, timeout, metadata)
-
-
-def size_of_tensors(tensors: Tensors) -> int:
-    return sum(array.nbytes + (sum(map(len, array.flat)) if array.dtype == object else 0) for array in tensors.values())
 
 
 def _call(method: Any, request: Any, timeout: float, metadata: Metadata) -> Any:

@@ -5,14 +5,16 @@ import io
 import time
 from collections import Counter, defaultdict
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
+from typing import cast
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from inferstream.pipeline import Pipeline
+from inferstream.schemas.batch import Outcome, Outcomes, Requests, Row
 from inferstream.schemas.config import Config
 from inferstream.schemas.footprint import too_large
-from inferstream.schemas.job import Job
 from inferstream.schemas.messages import Failure, Rejected
 from inferstream.telemetry.logs import redact
 from inferstream.web.responses import PIECE, Responses
@@ -27,6 +29,15 @@ class Overloaded(Rejected):
         self.failure = OVERLOADED
 
 
+@dataclass(eq=False, slots=True)
+class _Call:
+    """The ticket of a request that came over HTTP."""
+
+    sink: "Calls"
+    http: web.Request
+    outcome: asyncio.Future[Outcome]
+
+
 class Calls:
     """The calls that arrive in one turn of the event loop are submitted together, and so share a batch."""
 
@@ -34,8 +45,8 @@ class Calls:
         self._pipeline, self._patience, self._limits = pipeline, config.web.wait, config.limits
         self._responses = responses
         self._loop = asyncio.get_running_loop()
-        self._arrived: dict[str, list[Job]] = defaultdict(list)
-        self._open: dict[Job, tuple[asyncio.Future[Any], web.Request]] = {}
+        self._arrived: dict[str, list[Row]] = defaultdict(list)
+        self._open: set[_Call] = set()
         self._sweeper: asyncio.TimerHandle | None = None
         self._receiving = 0
         """The bytes of the bodies that are still coming in."""
@@ -71,88 +82,93 @@ class Calls:
             raise too_large(f"the body has over {largest} bytes", self._limits)
         raise Rejected("too_large", f"the body is larger than {largest}")
 
-    async def run(self, job: Job, request: web.Request) -> None:
-        """Gives `job` its outcome. Raises `Rejected` if it is not taken or not waited for."""
-        lane, has_deadline = self._pipeline.lanes[job.model], job.request.deadline_ms is not None
+    async def run(self, request: Row, http: web.Request) -> Outcome:
+        """Raises `Rejected` if the request is not taken or not waited for."""
+        model, deadline_ms = request.model, request.deadline_ms
+        lane = self._pipeline.lanes[model]
         if lane.is_draining:
             raise _stopping()
-        if not has_deadline:
+        if deadline_ms is None:
             if problem := lane.problem:
-                raise unavailable(job.model, problem)
-            job.request.deadline_ms = (time.time() + self._patience) * 1000
+                raise unavailable(model, problem)
+            deadline_ms = (time.time() + self._patience) * 1000
         # Calls may hold as much as is still free. Kafka's backlog always leaves some, and they leave it some.
-        pool, held, size = self._pipeline.budget.requests, self._held[job.model], job.size
+        pool, held = self._pipeline.budget.requests, self._held[model]
         if held and held >= pool.size - pool.used:
             raise Overloaded
         if not self._arrived:
             self._loop.call_soon(self._submit)
-        self._arrived[job.model].append(job)
-        answered = self._loop.create_future()
-        self._open[job] = answered, request
-        self._held[job.model] += size
+        call = _Call(self, http, self._loop.create_future())
+        self._arrived[model].append(replace(request, deadline_ms=deadline_ms, ticket=call))
+        self._open.add(call)
+        self._held[model] += request.size
         try:
-            await answered
-            if _may_be_large(job):
-                await self._wait_for_room(job)
+            outcome = await call.outcome
+            if _may_be_large(outcome):
+                await self._wait_for_room(outcome)
         finally:
-            self._held[job.model] -= size
-        if not has_deadline and type(job.outcome) is Failure and job.outcome.code == "deadline_exceeded":
-            raise unavailable(job.model, lane.problem or f"the request waited for over {self._patience} (`web.wait`)")
+            self._held[model] -= request.size
+        if request.deadline_ms is None and outcome.failure and outcome.failure.code == "deadline_exceeded":
+            raise unavailable(model, lane.problem or f"the request waited for over {self._patience} (`web.wait`)")
+        return outcome
 
-    def finished(self, jobs: list[Job]) -> None:
+    def finished(self, outcomes: Outcomes) -> None:
         with suppress(RuntimeError):  # The loop has been closed.
-            self._loop.call_soon_threadsafe(self._finish, jobs)
+            self._loop.call_soon_threadsafe(self._finish, outcomes)
 
-    def partial(self, job: Job, sequence: int, output: Any) -> None:
+    def partial(self, outcome: Outcome, sequence: int) -> None:
         """A call gets only the final reply."""
 
     async def stop(self, application: web.Application) -> None:
         """Answers the calls that the worker did not finish while it drained."""
-        self._abandon(list(self._open), _stopping())
+        self._abandon(set(self._open), _stopping())
 
     def _submit(self) -> None:
         arrived, self._arrived = self._arrived, defaultdict(list)
-        for model, jobs in arrived.items():
-            self._pipeline.submit(model, jobs, self)
+        self._pipeline.submit(map(Requests.of, arrived.values()), self)
         self._sweeper = self._sweeper or self._loop.call_later(_SWEEP_SECONDS, self._sweep)
 
-    def _finish(self, jobs: list[Job]) -> None:
+    def _finish(self, outcomes: Outcomes) -> None:
         done = []
-        for job in jobs:
-            if (call := self._open.pop(job, None)) and not call[0].done():
-                call[0].set_result(None)
-                if _may_be_large(job):
+        for row, outcome in enumerate(outcomes):
+            # The collector does not see rows, so it could not free a circle through the ticket.
+            call, outcome.request.ticket = cast(_Call, outcome.request.ticket), None
+            self._open.discard(call)
+            if not call.outcome.done():
+                call.outcome.set_result(outcome)
+                if _may_be_large(outcome):
                     continue
-            done.append(job)
-        self._loop.call_soon(self._pipeline.release, done)  # after their handlers have encoded the replies
+            done.append(row)
+        released = outcomes if len(done) == len(outcomes) else outcomes.take(done)
+        self._loop.call_soon(self._pipeline.release, released)  # after their handlers have encoded the replies
 
-    async def _wait_for_room(self, job: Job) -> None:
-        """Meanwhile its outcome stays in the budget, so that the model makes no more than can be written."""
+    async def _wait_for_room(self, outcome: Outcome) -> None:
+        """Meanwhile the outcome stays in the budget, so that the model makes no more than can be written."""
         try:
             await self._responses.wait_for_room()
         finally:
-            self._loop.call_soon(self._pipeline.release, [job])
+            self._loop.call_soon(self._pipeline.release, Outcomes.of([outcome]))
         if self._responses.is_full:
             raise Overloaded
 
     def _sweep(self) -> None:
         """aiohttp does not tell a handler that its caller has gone."""
-        if gone := [job for job, (_, request) in self._open.items() if request.transport is None]:
+        if gone := {call for call in self._open if call.http.transport is None}:
             self._abandon(gone, Rejected("deadline_exceeded", "the caller hung up"))
         self._sweeper = self._loop.call_later(_SWEEP_SECONDS, self._sweep) if self._open else None
 
-    def _abandon(self, jobs: list[Job], reason: Rejected) -> None:
+    def _abandon(self, calls: set[_Call], reason: Rejected) -> None:
         self._submit()
-        self._pipeline.withdraw(set(jobs).__contains__)
-        for job in jobs:
-            answered, _ = self._open.pop(job)
-            if not answered.done():
-                answered.set_exception(reason)
+        self._pipeline.withdraw(calls.__contains__)
+        self._open -= calls
+        for call in calls:
+            if not call.outcome.done():
+                call.outcome.set_exception(reason)
 
 
-def _may_be_large(job: Job) -> bool:
+def _may_be_large(outcome: Outcome) -> bool:
     """In JSON a number may take several times its bytes."""
-    return 8 * job.outcome_size + len(job.request.meta) > PIECE
+    return 8 * outcome.size + len(outcome.request.meta) > PIECE
 
 
 def _stopping() -> Rejected:

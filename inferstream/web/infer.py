@@ -7,15 +7,15 @@ from itertools import count
 from typing import Any, TypeVar
 
 from aiohttp import web
-from msgspec.structs import replace
 
 from inferstream.errors import SetupError
-from inferstream.formats.native import NativeFormat
+from inferstream.formats.native import Failures, NativeFormat
 from inferstream.formats.peers.cortex_http import CortexFormat
+from inferstream.formats.records import REQUEST_OVERHEAD, Records
+from inferstream.schemas.batch import Headers, Outcome, Outcomes, Requests, Row
 from inferstream.schemas.encoding import ENCODE, encoding_output
 from inferstream.schemas.footprint import check_output_size
-from inferstream.schemas.job import JOB_OVERHEAD, Job
-from inferstream.schemas.messages import ABSENT, Failure, Rejected, Request
+from inferstream.schemas.messages import Failure, Rejected
 from inferstream.schemas.signature import Signature
 from inferstream.store import Damaged, Missing, Store, StoreError
 from inferstream.store.threads import DaemonThreads
@@ -44,8 +44,8 @@ _STATUS = {
 _HEADERS = {"Content-Type": "application/msgpack"}, {"Content-Type": "application/json"}
 _ADVICE = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _TRACE_HEADERS = ("traceparent", "tracestate")
-_CALL_OVERHEAD = 8000
-"""The bytes that aiohttp holds for a connection and its request."""
+_CALL_OVERHEAD = 8000 + REQUEST_OVERHEAD
+"""With the bytes that aiohttp holds for a connection and its request."""
 _THREADS = 8
 
 
@@ -83,58 +83,66 @@ def add_routes(application: web.Application, worker: Worker) -> None:
     application.on_shutdown.append(api.calls.stop)
 
 
+class _HttpFormat(NativeFormat):
+    def _route(self, requests: Requests, records: Records, failures: Failures) -> Requests:
+        if requests.reply_topics[0] is not None:
+            message = "over HTTP the reply is the response; leave out `reply_to`"
+            failures.setdefault(0, Failure("reply_topic_refused", message))
+        return requests
+
+
 class _Api:
     def __init__(self, worker: Worker) -> None:
         self._config, self._pipeline = worker.config, worker.pipeline
         self.responses = Responses(worker.pipeline, worker.config.web.wait)
         self.calls = Calls(worker.config, worker.pipeline, self.responses)
-        self._native, self._cortex = NativeFormat(worker.config), CortexFormat(worker.config)
+        self._native, self._cortex = _HttpFormat(worker.config), CortexFormat(worker.config)
         self._numbers = count(1)
-        self._answered: list[Job] = []
+        self._answered: list[Outcome] = []
         self._triton_threads, self._store_threads = DaemonThreads(_THREADS, "web"), DaemonThreads(_THREADS, "web")
         self._uploading = 0
         """The bytes that wait for the store."""
 
-    async def infer(self, request: web.Request) -> web.Response:
-        job = self._blank_job(request)
+    async def infer(self, http: web.Request) -> web.Response:
+        request = self._blank(http)
         try:
-            body = await self.calls.body(request)
-            job.size += len(body)
-            self._native.parse(job, body)
-            if job.request.reply_to is not None:
-                raise Rejected("reply_topic_refused", "over HTTP the reply is the response; leave out `reply_to`")
-            await self.calls.run(job, request)
-            if type(job.outcome) is not Failure:
-                result = self._encode(self._native_result, job)
-                self._count(job)
-                return web.Response(body=result, headers=_HEADERS[job.is_json])
+            body = await self.calls.body(http)
+            records = Records([None], [body], [None], [request.headers], [request.size + len(body)], ids=[request.id])
+            requests, failures = self._native.read(records)
+            request = requests[0]
+            outcome = Outcome(request, failure=failures[0]) if failures else await self.calls.run(request, http)
+            if not outcome.failure:
+                result = self._admitted(self._native.results(Outcomes.of([outcome])).values[0])
+                self._count(outcome)
+                return web.Response(body=result, headers=_HEADERS[request.is_json])
+            failure = outcome.failure
         except Rejected as rejection:
-            job = replace(job, outcome=rejection.failure)  # The pipeline may still have the original.
-        self._count(job)
-        event = next(value for _, value, *_ in self._native.error(job) if self.responses.takes(value))
-        return _respond(event, _status(job.outcome), job.is_json)
+            failure = rejection.failure
+        self._count(Outcome(request, failure=failure))
+        event = next(reply.value for reply in self._native.error(request, failure) if self.responses.takes(reply.value))
+        return _respond(event, _status(failure), request.is_json)
 
-    async def cortex(self, request: web.Request) -> web.Response:
+    async def cortex(self, http: web.Request) -> web.Response:
         """The status is 200 whatever the outcome: its clients read no other response."""
-        job = self._blank_job(request)
-        job.is_json = False
+        request = self._blank(http)
         try:
-            job.request.model, content = self._cortex.read(await self.calls.body(request, copies=3))
-            self._native.resolve(job)
-            job.request.input = self._cortex.input(job.model, content, partial(self._signature, job.model))
-            job.size += 2 * len(content)
-            await self.calls.run(job, request)
-            result = self._encode(self._cortex.result, job)
+            request.name, content = self._cortex.read(await self.calls.body(http, copies=3))
+            request.model = model = self._native.resolve(request.name)
+            request.input = self._cortex.input(model, content, partial(self._signature, model))
+            request.is_json, request.size = False, request.size + len(content)
+            outcome = await self.calls.run(request, http)
+            with encoding_output():
+                check_output_size(outcome.output, False, self._config.limits)
+                result = self._admitted(self._cortex.result(outcome))
         except Rejected as rejection:
-            job = replace(job, outcome=rejection.failure)
-            result = self._cortex.result(job)
-        self._count(job)
+            outcome = Outcome(request, failure=rejection.failure)
+            result = self._cortex.result(outcome)
+        self._count(outcome)
         return _respond(result)
 
     async def verify_model(self, request: web.Request) -> web.Response:
-        job = Job(Request(ABSENT, request.match_info["model"]), True, 0, "")
-        self._native.resolve(job)
-        table, lane = self._config.models[job.model], self._pipeline.lanes[job.model]
+        model = self._native.resolve(request.match_info["model"])
+        table, lane = self._config.models[model], self._pipeline.lanes[model]
         problem = lane.problem
         for replica in [replica for replica in lane.replicas if not replica.problem]:
             try:
@@ -143,9 +151,9 @@ class _Api:
                 problem = str(error)
                 continue
             digest = recorded or table.sha256
-            facts = {"model": job.model, "version": version, "task": table.task}
+            facts = {"model": model, "version": version, "task": table.task}
             return _json(facts | {"sha256": digest and f"sha256:{digest}", "confirmed": bool(recorded)})
-        raise unavailable(job.model, problem or "it has just gone down")
+        raise unavailable(model, problem or "it has just gone down")
 
     async def verify_content(self, request: web.Request) -> web.Response:
         ref = request.match_info["ref"]
@@ -187,32 +195,27 @@ class _Api:
             raise unavailable(model, lane.problem or "it has just gone down")
         return replica.codec.model
 
-    def _blank_job(self, request: web.Request) -> Job:
-        job = Job(Request(ABSENT, id=f"http:{next(self._numbers)}"), True, JOB_OVERHEAD + _CALL_OVERHEAD, "")
-        if _TRACE_HEADERS[0] in (headers := request.headers):
-            job.headers = [(name, headers[name].encode(errors="replace")) for name in _TRACE_HEADERS if name in headers]
-        return job
+    def _blank(self, http: web.Request) -> Row:
+        traces: Headers | None = None
+        if _TRACE_HEADERS[0] in http.headers:
+            names = [name for name in _TRACE_HEADERS if name in http.headers]
+            traces = [(name, http.headers[name].encode(errors="replace")) for name in names]
+        return Row(f"http:{next(self._numbers)}", headers=traces, size=_CALL_OVERHEAD)
 
-    def _native_result(self, job: Job) -> bytes | None:
-        return self._native.result(job)[1]
-
-    def _encode(self, write: Callable[[Job], bytes | None], job: Job) -> bytes | None:
-        with encoding_output():
-            check_output_size(job.outcome, job.is_json, self._config.limits)
-            body = write(job)
+    def _admitted(self, body: bytes | None) -> bytes | None:
         if not self.responses.takes(body):
             raise Overloaded
         return body
 
-    def _count(self, job: Job) -> None:
+    def _count(self, outcome: Outcome) -> None:
         """Metrics are updated once for all the calls that end in one turn of the event loop."""
         if not self._answered:
             asyncio.get_running_loop().call_soon(self._report)
-        self._answered.append(job)
+        self._answered.append(outcome)
 
     def _report(self) -> None:
-        jobs, self._answered = self._answered, []
-        metrics.answered(jobs)
+        outcomes, self._answered = self._answered, []
+        metrics.answered(Outcomes.of(outcomes))
 
 
 def _status(failure: Failure) -> int:

@@ -49,7 +49,7 @@ class LagMeter:
 
     def measure(self, partition: Partition) -> Lag:
         key, ledger, now = partition.key, partition.ledger, time.time()
-        read, oldest = ledger.read, [job.record for job in ledger.oldest()]
+        read, oldest = ledger.read, [record for _, record in ledger.oldest()]
         end = max(self._ends.get(key, 0), read)
         if read < 0:
             read = self._starts.get(key, end)
@@ -74,5 +74,5 @@ class LagMeter:
 
 def oldest_by_model(partitions: Collection[Partition]) -> dict[str, float]:
     """The age of each model's oldest unanswered request, among those that have been read."""
-    stamps = [(job.record.timestamp()[1], job.model) for partition in partitions for job in partition.ledger.oldest()]
+    stamps = [(record.timestamp()[1], model) for each in partitions for model, record in each.ledger.oldest()]
     return {model: max(0, time.time() - stamp / 1000) for stamp, model in sorted(stamps, reverse=True) if stamp > 0}

@@ -7,8 +7,6 @@ from typing import Any
 from aiohttp import web
 
 from inferstream.pipeline import Pipeline
-from inferstream.schemas.job import Job
-from inferstream.schemas.messages import ABSENT, Request
 from inferstream.schemas.units import KiB
 
 PIECE = 256 * KiB
@@ -51,8 +49,7 @@ class Responses:
             return response
         stream = web.StreamResponse(status=response.status, headers=response.headers)
         stream.content_length = len(body)
-        placeholder: Any = Job(Request(ABSENT), True, len(body), "", outcome=True)
-        self._pipeline.submit("", [placeholder], placeholder.sink)
+        self._pipeline.reserve(len(body))
         self._held += len(body)
         try:
             with suppress(ConnectionError):
@@ -66,5 +63,5 @@ class Responses:
         finally:
             self._written.pop(transport, None)
             self._held -= len(body)
-            self._pipeline.release([placeholder])
+            self._pipeline.reserve(-len(body))
         return stream

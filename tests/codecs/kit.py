@@ -10,11 +10,12 @@ from PIL import Image
 from pycocotools import mask as coco
 
 from inferstream.codecs import check_config, make_codec
+from inferstream.codecs.base import Call
 from inferstream.config import parse
+from inferstream.schemas.batch import Requests, Row
 from inferstream.schemas.config import Limits
 from inferstream.schemas.encoding import DECODE, ENCODE
-from inferstream.schemas.job import Job
-from inferstream.schemas.messages import ABSENT, Failure, Request
+from inferstream.schemas.messages import ABSENT, Failure
 from inferstream.schemas.model_config import ModelConfig
 from inferstream.schemas.signature import Signature, TensorSpec
 
@@ -37,33 +38,46 @@ def codec_for(model, limits=None, **table):
     return make_codec(config, signature(model) if isinstance(model, str) else model, limits or Limits())
 
 
-def job(input, params=None, is_json=False):
+def encoded(input, params=None, is_json=False):
     input, params = (msgspec.Raw(ENCODE[is_json](value)) if value is not None else ABSENT for value in (input, params))
-    return Job(Request(input, params=params), is_json, 0, "model")
+    return Row(input=input, params=params, is_json=is_json)
+
+
+def batch_of(requests):
+    """Each is a `Row`, or the input of one."""
+    return Requests.of([each if isinstance(each, Row) else encoded(each) for each in requests])
+
+
+def calls(codec, *requests):
+    return [step for step in codec.encode_batch(batch_of(requests), np.empty) if isinstance(step, Call)]
 
 
 def run(codec, model, *requests):
-    """Each request's output as a caller reads it, or its `Failure`. A request is a job, or the input of one."""
-    jobs = [request if isinstance(request, Job) else job(request) for request in requests]
-    for batch in codec.batches(jobs, np.empty):
-        assert codec.model.out_of_bounds({name: tensor.shape for name, tensor in batch.inputs.items()}) is None
-        outputs = model(**batch.inputs)
+    """Each request's output as a caller reads it, or its `Failure`."""
+    batch, results = batch_of(requests), {}
+    for step in codec.encode_batch(batch, np.empty):
+        if not isinstance(step, Call):
+            results[step.row] = step.failure
+            continue
+        assert codec.model.out_of_bounds({name: tensor.shape for name, tensor in step.inputs.items()}) is None
+        outputs = model(**step.inputs)
         if not isinstance(outputs, dict):
             outputs = {codec.model.outputs[0].name: outputs}
         lent = {name: np.array(tensor) for name, tensor in outputs.items()}
-        codec.finish(batch, lent)
+        decoded = codec.decode_batch(step, lent, [0] * len(step.rows))
         for tensor in lent.values():  # Shared memory is reused.
             tensor[...] = 99
+        results |= dict(zip(step.rows, decoded.outputs, strict=True))
     return [
-        j.outcome if isinstance(j.outcome, Failure) else DECODE[j.is_json](ENCODE[j.is_json](j.outcome)) for j in jobs
+        results[at] if isinstance(results[at], Failure) else DECODE[is_json](ENCODE[is_json](results[at]))
+        for at, is_json in enumerate(batch.are_json)
     ]
 
 
 def fed(codec, request):
     """The first input that the model gets for one request, without the batch axis; or the request's `Failure`."""
-    request = request if isinstance(request, Job) else job(request)
-    batches = list(codec.batches([request], np.empty))
-    return next(iter(batches[0].inputs.values()))[0] if batches else request.outcome
+    (step,) = codec.encode_batch(batch_of([request]), np.empty)
+    return next(iter(step.inputs.values()))[0] if isinstance(step, Call) else step.failure
 
 
 def photograph(name="chelsea.png", size=None):

@@ -3,7 +3,7 @@ import pytest
 from scipy.special import expit, softmax
 
 from inferstream.errors import SetupError
-from tests.codecs.kit import blank, codec_for, job, run
+from tests.codecs.kit import blank, codec_for, encoded, run
 
 MODEL = "x UINT8 4 4 3 -> y FP32 {}"
 
@@ -11,7 +11,7 @@ MODEL = "x UINT8 4 4 3 -> y FP32 {}"
 def classify(scores, params=None, **table):
     scores = np.float32(scores)
     codec = codec_for(MODEL.format(scores.shape[1]), task="classification", **table)
-    return run(codec, lambda x: scores, *(job(blank(4, 4), p) for p in params or [None] * len(scores)))
+    return run(codec, lambda x: scores, *(encoded(blank(4, 4), p) for p in params or [None] * len(scores)))
 
 
 @pytest.mark.parametrize("counts", [(1, 5, 3), (2, 20, 99)])

@@ -9,7 +9,7 @@ import pytest
 
 from inferstream.schemas.messages import Failure
 from inferstream.schemas.tensor import DTYPES
-from tests.codecs.kit import blank, codec_for, job, run, write_tokenizer
+from tests.codecs.kit import blank, codec_for, encoded, run, write_tokenizer
 from tests.docs import blocks
 
 PICTURE = "x FP32 3 64 64"
@@ -59,7 +59,7 @@ def test_each_table_answers_its_request_with_the_fields_shown(configuration, exc
             for spec in codec.model.outputs
         }
 
-    (output,) = run(codec, model, job(request["input"], request.get("params"), is_json=True))
+    (output,) = run(codec, model, encoded(request["input"], request.get("params"), is_json=True))
     assert not isinstance(output, Failure)
     assert output.keys() == shown.keys()
 

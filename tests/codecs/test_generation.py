@@ -2,11 +2,10 @@
 
 import json
 
-import numpy as np
 import pytest
 
 from inferstream.errors import SetupError
-from tests.codecs.kit import codec_for, job, run, signature
+from tests.codecs.kit import calls, codec_for, run, signature
 
 TEXT = " -> text_output BYTES -1"
 ENSEMBLE = (
@@ -23,7 +22,7 @@ PAINTER = "prompt BYTES 1 -> images BYTES -1"
 
 def sampling(model, fields):
     codec = codec_for(signature(model, 0), task="text_generation")
-    [batch] = codec.batches([job({"prompt": "a"} | fields)], np.empty)
+    [batch] = calls(codec, {"prompt": "a"} | fields)
     sent = {name.removeprefix("sampling_param_"): tensor.item() for name, tensor in batch.inputs.items()}
     sent = json.loads(sent["sampling_parameters"]) if model == VLLM else sent
     return {name: sent[name] for name in ("temperature", "top_k", "top_p") if name in sent}

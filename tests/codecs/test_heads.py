@@ -8,7 +8,7 @@ from scipy.ndimage import gaussian_filter, map_coordinates
 from scipy.special import expit, softmax
 
 from inferstream.errors import SetupError
-from tests.codecs.kit import blank, box, codec_for, job, read_rle, run, saved
+from tests.codecs.kit import blank, box, codec_for, encoded, read_rle, run, saved
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
 
@@ -67,7 +67,7 @@ def test_a_box_maps_back_to_the_upright_original(resize, format, orientation):
 def test_yolo_layouts_are_recognised_and_parameters_stay_with_their_request(layout, dtype):
     objects = [[-4, 20, 8, 60, 0.5, 0], [10, 20, 30, 40, 0.9, 2], [40, 20, 50, 30, 0.1, 1], [0, 0, 64, 10, 0.8, 1]]
     params = None, {"min_score": 0.05}, {"classes": ["cat", 0], "min_score": 0.05}, {"top_k": 1}, {"classes": ["cow"]}
-    requests = [job(blank(128, 64), p) for p in params]
+    requests = [encoded(blank(128, 64), p) for p in params]
     *answers, unknown = serve({"y": yolo_output(layout, objects).astype(dtype)}, *requests, labels=LABELS)
     categories = [[found["category"] for found in answer["objects"]] for answer in answers]
     assert categories == [["dog", "0"], ["dog", "0", "cat"], ["0", "cat"], ["dog"]]
@@ -96,7 +96,7 @@ def test_suppression_is_greedy_within_each_class(iou):
         if all(overlaps[index, better] <= iou for better in kept if classes[better] == classes[index]):
             kept.append(index)
     rows = random.permutation(np.column_stack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:], scores, classes]))
-    (answer,) = serve({"y": yolo_output("yolov8", rows)}, job(blank(64, 64), {"iou": iou}))
+    (answer,) = serve({"y": yolo_output("yolov8", rows)}, encoded(blank(64, 64), {"iou": iou}))
     np.testing.assert_allclose([box(found) for found in answer["objects"]], boxes[kept], atol=0.02)
 
 
@@ -111,7 +111,7 @@ def test_nan_is_an_error_and_not_an_empty_picture(layout, column):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_poses(layout):
     output = yolo_output(layout, [10, 20, 30, 40, 0.9, 0, 12, 22, 0.75, 28, 38, 0.25], classes=1, extras=6)
-    found, nothing = serve({"y": output}, blank(128, 64), job(blank(128, 64), {"min_score": 1}), task="keypoint")
+    found, nothing = serve({"y": output}, blank(128, 64), encoded(blank(128, 64), {"min_score": 1}), task="keypoint")
     assert found["objects"][0]["keypoints"] == [{"x": 24, "y": 12, "v": 0.75}, {"x": 56, "y": 44, "v": 0.25}]
     assert box(found["objects"][0]) == [20, 8, 40, 40]
     assert nothing["objects"] == []
@@ -152,7 +152,7 @@ def stuffs(answer):
 def test_semantic_masks_divide_the_picture_between_them(width):
     logits, request = smooth(3, 3, 16, 16), blank(width, width // 2)
     table = {"task": "semantic_segmentation", "head": "logits", "labels": LABELS}
-    everything, cats = map(stuffs, serve({"y": logits}, request, job(request, {"classes": ["cat"]}), **table))
+    everything, cats = map(stuffs, serve({"y": logits}, request, encoded(request, {"classes": ["cat"]}), **table))
     expected = np.argmax([enlarged(plane, width, width // 2) for plane in logits], 0)
     assert (sum(everything.values()) == 1).all()
     for index, label in enumerate(LABELS):

@@ -16,7 +16,7 @@ from inferstream.errors import SetupError
 from inferstream.schemas.config import Limits
 from inferstream.schemas.signature import Bounds
 from inferstream.schemas.tensor import DTYPES
-from tests.codecs.kit import IMAGENET, blank, codec_for, fed, job, photograph, run, saved, signature
+from tests.codecs.kit import IMAGENET, blank, codec_for, encoded, fed, photograph, run, saved, signature
 from tests.codecs.pictures import grey_tiff, png, with_bad_scan_header, with_stray_bytes, with_unknown_version
 
 
@@ -154,7 +154,7 @@ def test_every_colour_mode_becomes_rgb(image, format, colour):
 def test_base64_as_clients_write_it(write, field):
     image = photograph(size=(64, 48))
     text = write(saved(image) + b"\0")
-    assert difference(fed(pixels_codec(), job({field: text}, is_json=True)), image) == 0
+    assert difference(fed(pixels_codec(), encoded({field: text}, is_json=True)), image) == 0
     assert difference(fed(pixels_codec(), {field: text.encode()}), image) == 0
 
 
@@ -252,7 +252,7 @@ def test_bad_input_names_its_cause(input, cause):
 
 @pytest.mark.parametrize("input", [{"ref": "sha256:00"}, {"image_url": "https://example.com/cat.png"}])
 def test_a_request_waits_for_content_that_it_refers_to(input):
-    request, image, (address,) = job(input), photograph(size=(64, 48)), input.values()
+    request, image, (address,) = encoded(input), photograph(size=(64, 48)), input.values()
     assert fed(pixels_codec(), request) is None
     assert request.content == {address: None}
     request.content[address] = saved(image)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from inferstream.errors import SetupError
-from tests.codecs.kit import blank, codec_for, job, run
+from tests.codecs.kit import blank, codec_for, encoded, run
 from tests.codecs.test_heads import LAYOUTS, serve, yolo_output
 
 PICTURE, BOX = blank(64, 64), [10, 20, 30, 40, 0.9, 0]
@@ -89,7 +89,7 @@ NMS = PIXELS + "count INT32 1, boxes FP32 9 4, scores FP32 9, classes INT32 9"
 )
 def test_a_parameter_that_would_do_nothing(model, table, params):
     [name] = params
-    (answer,) = run(codec_for(model, **table), None, job(PICTURE, params))
+    (answer,) = run(codec_for(model, **table), None, encoded(PICTURE, params))
     assert (answer.code, name[:5] in answer.message) == ("invalid_input", True)
     with pytest.raises(SetupError, match=f"^params: .*{name[:5]}"):
         codec_for(model, params=params, **table)

@@ -8,7 +8,7 @@ import pytest
 
 from inferstream.codecs import Codec, Misfit, Sample
 from inferstream.errors import SetupError
-from tests.codecs.kit import codec_for, job, run
+from tests.codecs.kit import codec_for, encoded, run
 from tests.docs import ROOT
 
 PIXELS = "x FP32 3 640 640"
@@ -83,7 +83,7 @@ def test_a_codec_is_found_by_module_or_by_entry_point(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     for name in ("doubling:Doubling", "twice"):
         codec = codec_for("x FP32 1 -> y FP32 1", codec=name)
-        good, bad = run(codec, lambda x: 2 * x, job(4, is_json=True), job("four"))
+        good, bad = run(codec, lambda x: 2 * x, encoded(4, is_json=True), encoded("four"))
         assert (good["y"]["data"], bad.code) == ([8], "invalid_input")
 
 
@@ -107,15 +107,20 @@ class Slipping(Codec):
 @pytest.mark.parametrize("cause", SLIPS)
 def test_a_slip_in_a_codec_is_named_and_fails_its_request_alone(cause):
     codec = codec_for("x FP32 1 -> y FP32 1", codec=f"{__name__}:Slipping")
-    bad, good = run(codec, lambda x: 2 * x, cause, job("fine", is_json=True))
+    bad, good = run(codec, lambda x: 2 * x, cause, encoded("fine", is_json=True))
     assert cause in bad.message
     assert good["y"] == {"datatype": "FP32", "shape": [1], "data": [2]}
 
 
 def test_only_seeded_generation_is_repeatable():
     codec = codec_for("text_input BYTES 1, seed UINT64 1 optional -> text_output BYTES -1", task="text_generation")
-    jobs = job({"prompt": "a"}), job({"prompt": "a", "seed": 0}), job({"prompt": "a"}, {"seed": 1}), job(5)
-    assert list(map(codec.is_repeatable, jobs)) == [False, True, True, False]
+    requests = (
+        encoded({"prompt": "a"}),
+        encoded({"prompt": "a", "seed": 0}),
+        encoded({"prompt": "a"}, {"seed": 1}),
+        encoded(5),
+    )
+    assert list(map(codec.is_repeatable, requests)) == [False, True, True, False]
 
 
 def test_a_tensor_model_loads_no_image_or_text_library():

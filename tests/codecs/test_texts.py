@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from inferstream.errors import SetupError
 from inferstream.schemas.config import Limits
 from inferstream.schemas.signature import Bounds
-from tests.codecs.kit import codec_for, job, run, signature, write_tokenizer
+from tests.codecs.kit import calls, codec_for, encoded, run, signature, write_tokenizer
 
 MODEL = "input_ids INT64 -1, attention_mask INT32 -1 -> last_hidden_state FP32 -1 4"
 VECTORS = np.random.default_rng(0).normal(size=(9, 4)).astype(np.float32)
@@ -49,7 +49,7 @@ def folder(tmp_path_factory):
 @given(st.lists(st.tuples(st.lists(st.sampled_from("abc"), max_size=14), st.booleans()), min_size=1, max_size=20))
 def test_a_vector_follows_the_models_files_and_not_its_neighbours(folder, requests):
     codec = codec_for(MODEL, task="embedding", tokenizer=folder)
-    answers = run(codec, network, *(job({"text": " ".join(words)}, is_json=is_json) for words, is_json in requests))
+    answers = run(codec, network, *(encoded({"text": " ".join(words)}, is_json=is_json) for words, is_json in requests))
     for (words, _), answer in zip(requests, answers, strict=True):
         mean = tokens(words).mean(0)
         np.testing.assert_allclose(vector(answer), mean / np.linalg.norm(mean), atol=1e-6)
@@ -75,8 +75,8 @@ def test_nothing_is_guessed_from_the_tokenizer_alone(tmp_path, table, key):
 
 
 def shapes_of_calls(codec, *lengths):
-    jobs = [job({"text": "a " * (length - 2)}) for length in lengths]
-    return [batch.inputs["input_ids"].shape for batch in codec.batches(jobs, np.empty)]
+    requests = [encoded({"text": "a " * (length - 2)}) for length in lengths]
+    return [call.inputs["input_ids"].shape for call in calls(codec, *requests)]
 
 
 def test_texts_are_grouped_by_length_and_padded_only_under_a_mask(folder):

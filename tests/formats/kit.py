@@ -5,6 +5,8 @@ from pathlib import Path
 from confluent_kafka import Message
 
 from inferstream.config import parse
+from inferstream.formats.records import Records
+from inferstream.schemas.batch import Outcome
 from inferstream.schemas.config import Config
 from inferstream.streams.routes import source_format
 
@@ -21,3 +23,9 @@ def make_source(tables=(), **settings):
 
 def record(value, **parts):
     return Message(topic="in", partition=0, offset=5, value=value, **parts)
+
+
+def read_all(format, values):
+    """An outcome for each request that `format` finds, with its failure if it has one."""
+    requests, settled = format.read(Records.of(list(map(record, values))))
+    return [Outcome(request, failure=settled.get(row)) for row, request in enumerate(requests)]

@@ -13,9 +13,11 @@ from hypothesis import strategies as st
 
 from inferstream.errors import SetupError
 from inferstream.formats.sources.event_format import SourceFormat
+from inferstream.schemas.batch import Outcomes
 from inferstream.schemas.signature import Signature, TensorSpec
+from tests.codecs.kit import codec_for, run
 from tests.docs import blocks
-from tests.formats.kit import SOURCE, configure, make_source, record
+from tests.formats.kit import SOURCE, configure, make_source, read_all
 
 NUMBERS = st.one_of(st.integers(-(2**63), 2**63), st.floats(allow_nan=False, allow_infinity=False), st.booleans())
 VALUES = st.one_of(NUMBERS, NUMBERS, NUMBERS, st.sampled_from([None, "1", "", "true", {}]))
@@ -27,30 +29,29 @@ MAPPED.check({"m": Signature((TensorSpec("x", "FP64", (2,)), TensorSpec("y2", "F
 
 
 def read(source, event):
-    (job,) = source.read([record(event if isinstance(event, bytes) else json.dumps(event).encode())])
-    return job
+    (found,) = read_all(source, [event if isinstance(event, bytes) else json.dumps(event).encode()])
+    return found
 
 
 def input_of(source, event):
-    job = read(source, event)
-    assert job.outcome is None
-    return json.loads(bytes(job.request.input))
+    found = read(source, event)
+    assert found.failure is None
+    return found.request.input
 
 
 @given(EVENTS, st.sampled_from([None, 2]), st.sampled_from(["utf-8", "utf-8-sig"]))
 def test_an_event_gives_its_numbers_or_names_the_first_field_that_is_none(event, indent, encoding):
-    job = read(MAPPED, json.dumps(event, indent=indent).encode(encoding))
+    found = read(MAPPED, json.dumps(event, indent=indent).encode(encoding))
     c = event["n"].get("c")
     fields = {"a": event["a"], "n.b": event["n"]["b"], "n.c": 7 if c is None else c}
-    assert json.loads(bytes(job.request.meta)) == {"a": event["a"], "z": event.get("z")}
+    assert json.loads(bytes(found.request.meta)) == {"a": event["a"], "z": event.get("z")}
     if event["a"] is event["n"]["b"] is c is None:
-        assert "none of its features" in job.outcome.message
+        assert "none of its features" in found.failure.message
     elif bad := [path for path, value in fields.items() if not isinstance(value, int | float)]:
-        assert f"the field '{bad[0]}'" in job.outcome.message
+        assert f"the field '{bad[0]}'" in found.failure.message
     else:
         a, b, c = (value + 0 for value in fields.values())
-        assert json.loads(bytes(job.request.input)) == {"x": [a, b], "y2": [c]}
-        assert not re.search(b"true|false", bytes(job.request.input))
+        assert repr(found.request.input) == repr({"x": [a, b], "y2": [c]})
 
 
 @pytest.mark.parametrize("kind", ["json", "msgpack"])
@@ -58,13 +59,13 @@ def test_an_event_gives_its_numbers_or_names_the_first_field_that_is_none(event,
 def test_each_event_of_a_batch_gives_its_own_numbers_or_fails_alone(kind, events):
     source = make_source(value=kind)
     source.check({"m": Signature((TensorSpec("x", "FP64", (2,)),), (), 8)})
-    dumps, loads = (json.dumps, json.loads) if kind == "json" else (msgpack.packb, msgpack.unpackb)
+    dumps = json.dumps if kind == "json" else msgpack.packb
     values = [value.encode() if kind == "json" else value for value in map(dumps, events)]
-    for event, job in zip(events, source.read(list(map(record, values))), strict=True):
+    for event, found in zip(events, read_all(source, values), strict=True):
         if bad := [name for name in "ab" if not isinstance(event.get(name), int | float)]:
-            assert f"the field '{bad[0]}'" in job.outcome.message
+            assert f"the field '{bad[0]}'" in found.failure.message
         else:
-            numbers = loads(bytes(job.request.input))["x"]
+            numbers = found.request.input["x"]
             assert [(type(n), n) for n in numbers] == [(type(n + 0), n + 0) for n in (event["a"], event["b"])]
 
 
@@ -72,16 +73,16 @@ def test_the_manuals_source_and_transform():
     tables = tomllib.loads(blocks("sources.md", "toml")[0])
     event, reply = re.split(r"payments\S* +", blocks("sources.md", "text")[0])[1:]
     source = SourceFormat(configure(**tables), "payments")
-    job = read(source, event.encode())
-    assert json.loads(bytes(job.request.input)) == {"x": [4.5, 812]}
-    job.outcome, job.version = {"risk": {"datatype": "FP32", "shape": [1], "data": [0.004]}}, "1"
-    topic, value, *_ = source.result(job)
+    found = read(source, event.encode())
+    assert found.request.input == {"x": [4.5, 812]}
+    found.output, found.version = {"risk": {"datatype": "FP32", "shape": [1], "data": [0.004]}}, "1"
+    topic, value, *_ = source.results(Outcomes.of([found])).row(0)
     assert (topic, json.loads(value)) == ("payments.scored", json.loads(reply))
 
     exec(*blocks("sources.md", "python"), names := {})
     config = configure(sources={"s": SOURCE | {"input": {}, "transform": "unused:here"}})
     source = SourceFormat(config, "s", transform=names["features"])
-    assert source.read([record(b'{"kind": "refund"}')]) == []
+    assert read_all(source, [b'{"kind": "refund"}']) == []
     assert input_of(source, {"kind": "sale", "amount": "4.5", "items": [1, 2]}) == {"x": [4.5, 2]}
 
 
@@ -102,9 +103,9 @@ def test_paths(mapping, expected):
 
 
 def test_a_field_may_be_feature_id_and_part_of_what_is_kept():
-    job = read(make_source(input={"x": ["a", "n.b"]}, id="a", keep=["n"]), {"a": 0, "n": {"b": 2}})
-    assert (job.request.id, bytes(job.request.meta)) == (0, b'{"n":{"b":2}}')
-    assert bytes(job.request.input) == b'{"x":[0,2]}'
+    found = read(make_source(input={"x": ["a", "n.b"]}, id="a", keep=["n"]), {"a": 0, "n": {"b": 2}})
+    assert (found.request.id, bytes(found.request.meta)) == (0, b'{"n":{"b":2}}')
+    assert found.request.input == {"x": [0, 2]}
 
 
 def test_other_fields_are_not_even_decoded():
@@ -113,8 +114,8 @@ def test_other_fields_are_not_even_decoded():
 
 def test_pythons_nan_counts_as_null():
     assert input_of(make_source(), {"a": 1, "b": 2, "other": float("-inf")}) == {"x": [1, 2]}
-    assert read(make_source(), {"a": 1, "b": float("nan")}).outcome.message == "the field 'b' is missing or null"
-    assert read(make_source(id="i"), {"i": "\ud800", "a": float("nan")}).outcome.code == "malformed_request"
+    assert read(make_source(), {"a": 1, "b": float("nan")}).failure.message == "the field 'b' is missing or null"
+    assert read(make_source(id="i"), {"i": "\ud800", "a": float("nan")}).failure.code == "malformed_request"
 
 
 @pytest.mark.parametrize(
@@ -122,7 +123,9 @@ def test_pythons_nan_counts_as_null():
 )
 def test_a_transform_that_returns_nonsense_fails_its_event(returned):
     config = configure(sources={"s": SOURCE | {"input": {}, "transform": "unused:here"}})
-    assert read(SourceFormat(config, "s", transform=lambda _: returned), {}).outcome.code == "invalid_input"
+    found = read(SourceFormat(config, "s", transform=lambda _: returned), {})
+    failure = found.failure or run(codec_for("x FP32 -1 -> y FP32 1"), lambda x: x[:, :1], found.request)[0]
+    assert failure.code == "invalid_input"
 
 
 def test_json_may_follow_a_schema_id():
@@ -131,7 +134,7 @@ def test_json_may_follow_a_schema_id():
 
 def test_an_event_over_the_limit_is_refused():
     source = make_source({"limits": {"record": "10B"}})
-    assert read(source, {"a": 1, "b": 2}).outcome.code == "too_large"
+    assert read(source, {"a": 1, "b": 2}).failure.code == "too_large"
 
 
 @pytest.mark.parametrize(("task", "field"), [("embedding", "text"), ("text_generation", "prompt")])
@@ -213,9 +216,7 @@ def test_sources_may_share_a_topic_and_feed_each_other(start):
 @pytest.mark.parametrize("kind", ["json", "msgpack"])
 def test_a_lone_feature_may_be_null_but_not_absent(kind):
     source = make_source(value=kind, input={"x": "after.a"}, missing=7)
-    dumps, loads = (
-        (lambda event: json.dumps(event).encode(), json.loads) if kind == "json" else (msgpack.packb, msgpack.unpackb)
-    )
-    assert loads(bytes(read(source, dumps({"after": {"a": None}})).request.input)) == {"x": [7]}
+    dumps = (lambda event: json.dumps(event).encode()) if kind == "json" else msgpack.packb
+    assert input_of(source, dumps({"after": {"a": None}})) == {"x": [7]}
     for after in None, {}:
-        assert "none of its features" in read(source, dumps({"after": after})).outcome.message
+        assert "none of its features" in read(source, dumps({"after": after})).failure.message

@@ -28,7 +28,7 @@ from inferstream.formats.base import NotNow
 from inferstream.local.cache import cached
 from inferstream.local.process import HOST, Process, free_port
 from inferstream.schemas.tensor import read_tensor
-from tests.formats.kit import make_source, record
+from tests.formats.kit import make_source, read_all
 from tests.harness import wait_for
 
 APICURIO = "2.3.1.Final"
@@ -131,10 +131,10 @@ def test_a_batch_may_mix_schemas_and_keeps_nan(registry, client):
 
     def read():
         with suppress(NotNow):
-            return source.read(list(map(record, values)))
+            return read_all(source, values)
 
     for _ in range(2):  # The second time, the schemas are known.
-        inputs = [read_tensor(json.loads(bytes(job.request.input))["x"], "FP64") for job in wait_for(read)]
+        inputs = [read_tensor(found.request.input["x"], "FP64") for found in wait_for(read)]
         np.testing.assert_equal(np.array(inputs), [[1, 2]] * 4 + [[1, np.nan]])
 
 
@@ -213,7 +213,7 @@ def test_only_the_registrys_own_word_fails_an_event(status, body, reason):
         source, message = make_source({"schema_registry": settings}, value="avro"), "yet to send"
         while "yet to send" in message:
             with pytest.raises(NotNow) as raised:
-                source.read([record(b"\0\0\0\0\1data")])
+                read_all(source, [b"\0\0\0\0\1data"])
             message = str(raised.value)
             time.sleep(0.01)
     assert reason in message
@@ -240,8 +240,8 @@ def test_an_id_is_looked_up_in_the_context_of_the_topics_subject(has_subject):
 
         def read():
             with suppress(NotNow):
-                return source.read([record(b"\0\0\0\0\1\2\4")])
+                return read_all(source, [b"\0\0\0\0\1\2\4"])
 
-        (job,) = wait_for(read)
+        (found,) = wait_for(read)
         server.shutdown()
-    assert json.loads(bytes(job.request.input)) == {"x": [1, 2]}
+    assert found.request.input == {"x": [1, 2]}

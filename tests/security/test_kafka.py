@@ -18,6 +18,7 @@ from kafka.errors import KafkaError as KafkaPythonError
 
 from inferstream.config import parse
 from inferstream.errors import SetupError
+from inferstream.formats.base import Replies, Reply
 from inferstream.local.process import HOST
 from inferstream.oauth import Tokens
 from inferstream.reach import why_kafka_fails
@@ -235,7 +236,7 @@ def test_a_producer_id_that_is_refused_is_named(cluster, certificates):
 
     def send():
         with suppress(Rewind):
-            delivery.send(("any", b"reply", None, -1, None), delivery.fail)
+            delivery.send(Replies.of(Reply("any", b"reply", None, -1, None)), delivery.fail)
             delivery.flush()
 
     with pytest.raises(SetupError, match="IdempotentWrite"):

@@ -11,11 +11,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferstream.pipeline.allowance import Allowance
 from inferstream.pipeline.budget import Budget
+from inferstream.pipeline.content_budget import ContentBudget
+from inferstream.schemas.batch import Content, Requests, Row
 from inferstream.schemas.config import Config
-from inferstream.schemas.job import Job
-from inferstream.schemas.messages import ABSENT, Rejected, Request
+from inferstream.schemas.messages import Rejected
 from inferstream.schemas.outputs import Embedding, GeneratedImages, GeneratedText
 from inferstream.schemas.store_config import StoreConfig
 from inferstream.schemas.tensor import write_tensor
@@ -96,26 +96,25 @@ def test_other_outputs_keep_their_form_where_they_can():
 
 
 @given(st.lists(st.lists(st.integers(1, 900), min_size=1, max_size=3), max_size=12), st.randoms(use_true_random=True))
-def test_fetches_always_end_and_exceed_their_pool_by_one_job_at_most(needs, random):
-    """Each job needs some pieces, is run, and is released in order, as the ledger does with one key's."""
+def test_fetches_always_end_and_exceed_their_pool_by_one_request_at_most(needs, random):
+    """Each request needs some files, is run, and is then acknowledged by its sink."""
     budget = Budget(6400)
-    allowance, pool = Allowance(budget, threading.Condition()), budget.requests.size // 4
-    pieces = {Job(Request(ABSENT), False, 0, "model"): list(sizes) for sizes in needs}
-    unreleased = list(pieces)
+    contents, pool = ContentBudget(budget, threading.Condition()), budget.requests.size // 4
+    files = {Content(): list(sizes) for sizes in needs}
+    unanswered = list(files)
 
-    def step(job):
-        if pieces[job]:
-            return allowance.take(job, pieces[job][-1]) and pieces[job].pop()
-        if not job.is_held:
-            allowance.drop_content([job])
-            job.is_held = True
-            return True
-        if job is unreleased[0]:
-            allowance.release([unreleased.pop(0)])
-            return True
-        return False
+    def step(content):
+        if files[content]:
+            return contents.take("model", content, files[content][-1]) and files[content].pop()
+        requests = Requests.of([Row(model="model", content=content)])
+        if content.size:
+            contents.drop(requests)
+        else:
+            contents.end_favour(requests)
+            unanswered.remove(content)
+        return True
 
-    while unreleased:
-        assert any(map(step, random.sample(unreleased, len(unreleased)))), "deadlock"
-        assert budget.requests.used == sum(job.size for job in pieces) <= pool + max(map(sum, needs))
+    while unanswered:
+        assert any(map(step, random.sample(unanswered, len(unanswered)))), "deadlock"
+        assert budget.requests.used == sum(content.size for content in files) <= pool + max(map(sum, needs))
     assert budget.requests.used == 0

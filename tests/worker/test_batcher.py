@@ -1,72 +1,81 @@
 """The batcher and the budget, in any order of events."""
 
+from itertools import chain, count
+
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferstream.pipeline.batcher import Batcher
+from inferstream.pipeline.batcher import Batcher, everyone
 from inferstream.pipeline.budget import Pool
-from inferstream.schemas.job import Job
-from inferstream.schemas.messages import ABSENT, Request
+from inferstream.schemas.batch import Requests, Row
 
-SIZES = st.lists(st.integers(1, 100), max_size=30)
+SIZES = st.lists(st.lists(st.integers(1, 100), max_size=12), max_size=5)
 
 
-def jobs_of(sizes):
-    return [Job(Request(ABSENT), False, size, "m") for size in sizes]
+def requests_of(ids, size=1):
+    return Requests.of([Row(id, size=size) for id in ids])
+
+
+def filled(reads):
+    """A batcher that was given a batch for each list of sizes. The ids count from 0."""
+    batcher, ids = Batcher(), count()
+    for sizes in reads:
+        batcher.add(Requests.of([Row(next(ids), size=size) for size in sizes]), "topic")
+    return batcher
+
+
+def take(batcher, most, *, may_start_new=True):
+    return "".join(batcher.take(most, 99, 0, may_start_new=may_start_new)[0].ids)
 
 
 @given(SIZES, st.integers(1, 8), st.integers(1, 1000), st.integers(0, 50))
-def test_batches_are_in_order_and_as_full_as_their_limits_allow(sizes, count, room, each):
-    batcher, waiting = Batcher(), jobs_of(sizes)
-    batcher.add(waiting)
+def test_batches_are_in_order_and_as_full_as_their_limits_allow(reads, most, room, each):
+    batcher, waiting = filled(reads), list(enumerate(chain(*reads)))
 
-    def need(jobs):
-        return sum(each + 3 * job.size for job in jobs)
+    def need(pairs):
+        return sum(each + 3 * size for _, size in pairs)
 
     while waiting:
-        batch, needed = batcher.take(count, room, each, may_start_new=True)
-        longest = max(n for n in range(1, count + 1) if n == 1 or need(waiting[:n]) <= room)
-        assert (batch, needed) == (waiting[:longest], need(batch))
+        assert len(batcher) == len(waiting)
+        batch, needed = batcher.take(most, room, each, may_start_new=True)
+        longest = max(n for n in range(1, most + 1) if n == 1 or need(waiting[:n]) <= room)
+        assert (list(zip(batch.ids, batch.sizes, strict=True)), needed) == (waiting[:longest], need(waiting[:longest]))
         del waiting[:longest]
     assert len(batcher) == 0
 
 
 @given(SIZES, st.data())
-def test_no_job_is_lost_or_doubled_by_being_put_back_set_aside_or_removed(sizes, data):
-    batcher, jobs, done = Batcher(), jobs_of(sizes), []
-    batcher.add(jobs)
+def test_no_request_is_lost_or_doubled_by_being_put_back_set_aside_or_removed(reads, data):
+    batcher, done = filled(reads), []
     for _ in range(20):
         batch, _ = batcher.take(3, 10**6, 0, may_start_new=data.draw(st.booleans()))
         data.draw(st.sampled_from([batcher.put_back, batcher.set_aside, done.extend]))(batch)
         if data.draw(st.booleans()):
-            batcher.recall()
+            batcher.recall(data.draw(st.sampled_from([None, 2])))
         size = data.draw(st.integers(1, 100))
-        done += batcher.remove(lambda job, size=size: job.size == size)
-    done += batcher.remove(lambda job: True)
-    assert sorted(map(id, done)) == sorted(map(id, jobs))
+        done += batcher.remove(lambda requests, size=size: [each == size for each in requests.sizes])
+    done += batcher.remove(everyone)
+    assert sorted(request.id for request in done) == list(range(sum(map(len, reads))))
 
 
 def test_sources_take_turns():
-    batcher, backlog, calls = Batcher(), jobs_of([1] * 6), jobs_of([1] * 3)
-    for call in calls:
-        call.sink = "HTTP"
-    batcher.add(backlog)
+    batcher = Batcher()
+    batcher.add(requests_of("abcdef"), "topic")
     assert batcher.is_filling(99)
-    batcher.add(calls)
+    batcher.add(requests_of("XYZ"), "HTTP")
     assert not batcher.is_filling(99)
-    taken = [batcher.take(2, 99, 0, may_start_new=True)[0] for _ in range(5)]
-    assert taken == [backlog[:2], calls[:2], backlog[2:4], calls[2:], backlog[4:]]
+    assert [take(batcher, 2) for _ in range(5)] == ["ab", "XY", "cd", "Z", "ef"]
 
 
-def test_returned_jobs_go_first_and_those_set_aside_only_when_recalled():
-    batcher, (suspect, new, returned) = Batcher(), jobs_of([1, 1, 1])
-    batcher.set_aside([suspect])
-    batcher.add([new])
-    batcher.put_back([returned])
-    assert [batcher.take(9, 99, 0, may_start_new=True)[0] for _ in range(3)] == [[returned], [new], []]
-    batcher.add([new])
+def test_returned_requests_go_first_and_those_set_aside_only_when_recalled():
+    batcher = Batcher()
+    batcher.set_aside(requests_of("s"))
+    batcher.add(requests_of("n"), "topic")
+    batcher.put_back(requests_of("r"))
+    assert [take(batcher, 9) for _ in range(3)] == ["r", "n", ""]
+    batcher.add(requests_of("n"), "topic")
     batcher.recall()
-    assert [batcher.take(9, 99, 0, may_start_new=False)[0] for _ in range(2)] == [[suspect], []]
+    assert [take(batcher, 9, may_start_new=False) for _ in range(2)] == ["s", ""]
 
 
 @given(st.lists(st.tuples(st.sampled_from("abcde"), st.floats(-1, 1)), max_size=50))

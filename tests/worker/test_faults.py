@@ -1,6 +1,7 @@
 """Whose fault a failure is, against a simulated server whose state may change between any two calls."""
 
 import random
+from collections import defaultdict
 from dataclasses import dataclass
 
 import pytest
@@ -8,7 +9,8 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from inferstream.pipeline.faults import Fail, Fault, FaultIsolator, Health, Probe, Run, Setback, Wait
+from inferstream.pipeline.faults import Evidence, Fail, Fault, FaultIsolator, Health, Probe, Run, Setback, Wait
+from inferstream.schemas.batch import History
 from inferstream.schemas.messages import Failure
 
 GRACE = 60
@@ -28,7 +30,6 @@ STATES = {"down": Fault.TEMPORARY, "hung": Fault.TIMED_OUT, "sick": Fault.FAILED
 class Request:
     kind: str
     sent_at: float
-    history: object = None
     outcome: object = None
 
 
@@ -38,7 +39,7 @@ class Simulation:
     def __init__(self, keeps_witness=True, seed=0):
         self.now, self.state, self.flakiness, self.chance = 0.0, "well", 0, random.Random(seed)
         self.keeps_witness, self.has_answered, self.witness_is_stale = keeps_witness, False, False
-        self.isolator = FaultIsolator(GRACE, self.clock)
+        self.evidence, self.histories = Evidence(GRACE, self.clock), defaultdict(History)
         self.requests, self.waiting, self.slots, self.calls = [], [], [], 0
 
     def clock(self):
@@ -52,7 +53,7 @@ class Simulation:
 
     def dispatch(self, count):
         batch, self.waiting = self.waiting[:count], self.waiting[count:]
-        self.slots.append([batch, self.isolator.serve(batch), None])
+        self.slots.append([batch, FaultIsolator(self.evidence, self.histories).serve(batch), None])
 
     def advance(self, slot):
         batch, steps, result = slot
@@ -101,7 +102,7 @@ class Simulation:
         fault = STATES.get(self.state) or own_fault or (Fault.FAILED if is_unlucky else None)
         if not fault:
             self.has_answered = True
-            self.isolator.answered(self.clock())
+            self.evidence.answered(self.clock())
         return fault
 
     def check(self, request, failure):

@@ -10,16 +10,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inferstream.schemas.job import Job
-from inferstream.schemas.messages import ABSENT, Request
+from inferstream.schemas.batch import Outcomes, Requests, Row
 from inferstream.streams import ledger
 from inferstream.streams.checkpoint import Backlog, Checkpoint, Context
-from inferstream.streams.ledger import Ledger, finish
+from inferstream.streams.ledger import Ledger
+from inferstream.streams.ordering import TrackTicket, put_in_order
 from inferstream.streams.tracks import inherit
 
 
-def job_at(offset, key):
-    return Job(Request(ABSENT), False, 1, "m", SimpleNamespace(offset=lambda: offset), key)
+def request_at(offset, key, ticket):
+    return Row(offset, record=SimpleNamespace(offset=lambda: offset, key=lambda: key), ticket=ticket)
 
 
 class Partition:
@@ -29,23 +29,31 @@ class Partition:
         self.log = log
         self.answers = []
         self.committed, self.committed_answers = (0, ""), 0
-        self.ledger, self.running = None, []
+        self.ledger, self.running, self.tickets = None, [], {}
         self.hand_over()
 
     def read(self, count):
         for offset in [offset for offset in self.log if offset >= self.ledger.read][:count]:
             track, key = self.log[offset]
             if not self.ledger.inherited.is_answered(track, offset):
-                self.running.append(job_at(offset, key))
-                self.ledger.admit(track, None, self.running[-1:])
+                ticket = self.tickets.setdefault(
+                    (self.ledger, track), TrackTicket(None, None, self.ledger, track, None)
+                )
+                self.running.append(request_at(offset, key, ticket))
+                self.ledger.admit(track, "m", [self.running[-1].record])
             self.ledger.read = offset + 1
 
-    def finish(self, jobs):
-        self.running = [job for job in self.running if job not in jobs]
-        released, dropped = finish(jobs)
-        assert all(job.track.ledger is self.ledger for job in released)
-        assert set(dropped) == {job for job in jobs if job.track.ledger is not self.ledger}
-        self.answers += [job.record.offset() for job in released]
+    def finish(self, requests):
+        if not requests:
+            return
+        self.running = [each for each in self.running if each not in requests]
+        count = len(requests)
+        outcomes = Outcomes(Requests.of(requests), [-each.id for each in requests], *[[None] * count] * 3)
+        due, dropped = ([outcome for batch in batches for outcome in batch] for batches in put_in_order(outcomes))
+        assert all(each.request.ticket.ledger is self.ledger and each.output == -each.request.id for each in due)
+        stale = sorted(each.id for each in requests if each.ticket.ledger is not self.ledger)
+        assert sorted(each.request.id for each in dropped) == stale
+        self.answers += [each.request.id for each in due]
 
     def commit(self):
         checkpoint = self.ledger.checkpoint()
@@ -65,7 +73,7 @@ class Partition:
 
     def overdue(self):
         """Finished requests that are held although no unanswered one with their track and key is before them."""
-        running = {job.record.offset() for job in self.running if job.track.ledger is self.ledger}
+        running = {each.id for each in self.running if each.ticket.ledger is self.ledger}
         waiting = [offset for offset in self.log if offset < self.ledger.read and offset not in self.answers]
         return [
             offset

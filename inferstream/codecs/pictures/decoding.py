@@ -42,9 +42,10 @@ def image_file(input: ImageInput, load: Load) -> bytes:
         if not input.image_url.lower().startswith(("http://", "https://")):
             raise ValueError("input: `image_url` must begin with http:// or https://")
         return load(input.image_url)
-    if isinstance(given[0], bytes):
-        is_text = input.image_base64 is not None or _BASE64_START.match(given[0])
-        return _from_base64(given[0].decode("latin-1")) if is_text else given[0]
+    if isinstance(given[0], bytes | bytearray | memoryview):
+        file = bytes(given[0])
+        is_text = input.image_base64 is not None or _BASE64_START.match(file)
+        return _from_base64(file.decode("latin-1")) if is_text else file
     if not isinstance(given[0], str):
         raise ValueError("input: `image` must be the bytes of a file, which in JSON are base64 text")
     return _from_base64(given[0])

@@ -16,9 +16,9 @@ from inferstream.codecs.base import Codec, Load, Misfit, Sample, Tensors
 from inferstream.codecs.shared.binding import Role, bind, bind_inputs, check_roles
 from inferstream.codecs.shared.feed import check_length
 from inferstream.codecs.shared.scores import finite
+from inferstream.schemas.batch import Row
 from inferstream.schemas.config import Limits
 from inferstream.schemas.inputs import GenerationInput, GenerationParams, PaintingInput, PaintingParams
-from inferstream.schemas.job import Job
 from inferstream.schemas.model_config import ModelConfig
 from inferstream.schemas.outputs import GeneratedImages, GeneratedText
 from inferstream.schemas.signature import Signature
@@ -59,9 +59,10 @@ class Prompted(Codec):
         super().check(config)
         check_roles(config, [*cls.input_roles, cls.output_role[0]])
 
-    def is_repeatable(self, job: Job) -> bool:
+    def is_repeatable(self, request: Row) -> bool:
         try:
-            return "seed" in self.fields(self._input(job), self._params(job))
+            input, params = self._input(request.input, request.is_json), self._params(request.params, request.is_json)
+            return "seed" in self.fields(input, params)
         except ValueError:
             return False
 

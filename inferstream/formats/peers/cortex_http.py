@@ -3,20 +3,19 @@
 import re
 from collections.abc import Callable
 from math import prod
-from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from inferstream.errors import SetupError
-from inferstream.formats.peers.open_inference import outputs_of
+from inferstream.formats.peers.open_inference import WireTensor, tensors_of
+from inferstream.schemas.batch import Outcome
 from inferstream.schemas.config import Config
 from inferstream.schemas.encoding import ENCODE, UNREADABLE
-from inferstream.schemas.job import Job
-from inferstream.schemas.messages import Failure, Rejected
+from inferstream.schemas.messages import Code, Rejected
 from inferstream.schemas.names import explain, quote
 from inferstream.schemas.signature import Signature
-from inferstream.schemas.tensor import DTYPES, Tensor
+from inferstream.schemas.tensor import DTYPES
 
 _BY_HASH, _BY_CONTENT = 1, 2
 
@@ -28,7 +27,7 @@ class Work(Struct):
 
 
 class CortexFormat:
-    """Turns work into one of our requests in MessagePack, and its outcome into a result."""
+    """Turns work into the input of one of our requests, and its outcome into a result."""
 
     def __init__(self, config: Config) -> None:
         self._tensor_models = set(config.tensor_models)
@@ -48,26 +47,24 @@ class CortexFormat:
         model = self._look_up(work.model, "model", "unknown_model")
         return model, self._look_up(work.input, "input", "not_found") if work.type == _BY_HASH else _bytes(work.input)
 
-    def input(self, model: str, content: str | bytes, signature: Callable[[], Signature]) -> msgspec.Raw:
+    def input(self, model: str, content: str | bytes, signature: Callable[[], Signature]) -> object:
         """A tensor for the model's only input or, for any other task, an image."""
-        if isinstance(content, str):
-            input: Any = {"ref": content}
-        else:
-            input = _tensor(content, signature()) if model in self._tensor_models else {"image": content}
-        return msgspec.Raw(ENCODE[False]({"": input} if model in self._tensor_models else input))
+        if model in self._tensor_models:
+            return {"": {"ref": content} if isinstance(content, str) else _tensor(content, signature())}
+        return {"ref" if isinstance(content, str) else "image": content}
 
-    def result(self, job: Job) -> bytes:
+    def result(self, outcome: Outcome) -> bytes:
         """Its data is the bytes of the output tensors, one after another or, for any other task, the output as JSON."""
-        if isinstance(outcome := job.outcome, Failure):
-            data = f"{outcome.code}: {outcome.message}".encode()
-        elif job.model in self._tensor_models:
-            parts = [tensor.data for tensor in outputs_of(job).values()]
+        if outcome.failure:
+            data = f"{outcome.failure.code}: {outcome.failure.message}".encode()
+        elif outcome.request.model in self._tensor_models:
+            parts = [tensor.data for tensor in tensors_of(outcome.output, False).values()]
             data = b"".join(part if isinstance(part, bytes) else b"".join(part) for part in parts)
         else:
-            data = ENCODE[True](outcome)
-        return ENCODE[True]({"data": f"0x{data.hex()}", "info": "error" if isinstance(outcome, Failure) else "ok"})
+            data = ENCODE[True](outcome.output)
+        return ENCODE[True]({"data": f"0x{data.hex()}", "info": "error" if outcome.failure else "ok"})
 
-    def _look_up(self, alias: str, field: str, code: Any) -> str:
+    def _look_up(self, alias: str, field: str, code: Code) -> str:
         if alias.lower() not in self._aliases:
             raise Rejected(code, f"the {field} {quote(alias)} is not in `web.aliases`")
         return self._aliases[alias.lower()]
@@ -83,12 +80,12 @@ def _bytes(text: str) -> bytes:
     return content
 
 
-def _tensor(content: bytes, signature: Signature) -> Tensor:
+def _tensor(content: bytes, signature: Signature) -> WireTensor:
     """The work has no datatype or shape, so they are the model's. One variable axis takes up what there is."""
     spec, *others = [spec for spec in signature.inputs if not spec.optional] or signature.inputs
     if others or spec.dims.count(-1) > 1:
         raise Rejected("invalid_input", f"bare bytes need one input with one variable axis at most, not {signature}")
     if spec.datatype == "BYTES":
-        return Tensor("BYTES", tuple(map(abs, spec.dims)), [content])
+        return {"datatype": "BYTES", "shape": list(map(abs, spec.dims)), "data": [content]}
     length = len(content) // (abs(prod(spec.dims)) * DTYPES[spec.datatype].itemsize)
-    return Tensor(spec.datatype, tuple(length if dim == -1 else dim for dim in spec.dims), content)
+    return {"datatype": spec.datatype, "shape": [length if dim == -1 else dim for dim in spec.dims], "data": content}

@@ -1,14 +1,14 @@
 """MLServer's Kafka format: the model in a header, and Open Inference Protocol JSON in the value."""
 
 import uuid
+from contextlib import suppress
 
-from inferstream.formats.base import Reply, value_of
-from inferstream.formats.blanks import blank_jobs, for_each
-from inferstream.formats.headers import headers_of_each
-from inferstream.formats.native import NativeFormat
+from inferstream.formats.base import Reading, Replies, convertible_value, read_each
+from inferstream.formats.native import NativeReplies
 from inferstream.formats.peers.open_inference import read_json, write_json
+from inferstream.formats.records import Records
+from inferstream.schemas.batch import Headers, Outcomes, Row
 from inferstream.schemas.config import Config
-from inferstream.schemas.job import Headers, Job, Record
 from inferstream.schemas.messages import Rejected
 from inferstream.schemas.names import quote, unknown
 from inferstream.schemas.source_config import MlserverConfig
@@ -17,12 +17,14 @@ _TRACE_HEADERS = ("traceparent", "tracestate")
 """The only headers that are passed on. MLServer passes on none."""
 
 
-class MlserverFormat(NativeFormat):
+class MlserverFormat(NativeReplies):
     """MLServer drops a request that fails. Here it gets our own error event, on a topic of its own."""
+
+    can_refer = False
 
     def __init__(self, config: Config, settings: MlserverConfig) -> None:
         super().__init__(config)
-        self.name, self._settings, self._replies = "mlserver", settings, settings.errors
+        self.name, self._settings, self.reply_topic = "mlserver", settings, settings.errors
         self.topics = {settings.output, settings.errors, config.topics.dead_letters}
         self._headers = {model: self._cloud_event(model) for model in config.tensor_models}
         self._version_names = {
@@ -33,40 +35,46 @@ class MlserverFormat(NativeFormat):
     def models(self) -> set[str]:
         return set(self._headers)
 
-    def read(self, records: list[Record]) -> list[Job]:
-        jobs = blank_jobs(records, headers_of_each(records))
-        places = [job.request.id for job in jobs]
-        for_each(jobs, self._read_headers)
-        for_each(jobs, self._read_value)
-        for job, place in zip(jobs, places, strict=True):
-            _name(job, place)
-        return jobs
+    def read(self, records: Records) -> Reading:
+        return read_each(records, Row(), self._fill)
 
-    def result(self, job: Job) -> Reply:
-        value = write_json(job, self._version_names.get((job.model, job.version), job.version))
-        id = str(job.request.id).encode()
-        headers = [*self._headers[job.model], ("Ce-Id", id), ("Ce-Requestid", id), *(job.headers or ())]
-        return job.request.reply_to or self._settings.output, value, job.key, -1, headers
+    def write(self, outcomes: Outcomes) -> Replies:
+        requests = outcomes.requests
+        versions = map(self._version_names.get, zip(requests.models, outcomes.versions, strict=True), outcomes.versions)
+        values = list(map(write_json, requests.ids, requests.models, versions, outcomes.outputs))
+        headers = list(map(self._reply_headers, requests.ids, requests.models, requests.headers))
+        return Replies([self._settings.output] * len(values), values, requests.keys, requests.reply_partitions, headers)
 
-    def _read_headers(self, job: Job) -> None:
-        headers = dict(job.headers or ())
-        job.headers = [(name, headers[name]) for name in _TRACE_HEADERS if name in headers]
-        if not (model := _text(headers.get("mlserver-model"))):
+    def _fill(self, request: Row, records: Records, row: int) -> bool:
+        limits = self.config.limits
+        try:
+            try:
+                read_json(request, convertible_value(records.values[row], limits), limits)
+            finally:
+                self._read_headers(request)  # Their faults come first.
+        finally:
+            _name(request, records.default_id(row))
+        return True
+
+    def _read_headers(self, request: Row) -> None:
+        headers = dict(request.headers or ())
+        request.headers = [(name, headers[name]) for name in _TRACE_HEADERS if name in headers]
+        model, version = _text(headers.get("mlserver-model")), _text(headers.get("mlserver-version"))
+        if not model:
             raise Rejected("malformed_request", "the header mlserver-model is missing")
-        job.request.model = model
+        request.name = model
         if model not in self._headers:
             raise Rejected("unknown_model", unknown("tensor model", model, self._headers))
-        job.model = model
-        if version := _text(headers.get("mlserver-version")):
-            job.request.version = self._settings.versions.get(model, {}).get(version, version)
-        if (method := headers.get("mlserver-method")) and method != b"infer":
-            raise Rejected(
-                "malformed_request", f"the header mlserver-method must be 'infer', not {quote(_text(method))}"
-            )
+        request.model = model
+        if version:
+            request.version = self._settings.versions.get(model, {}).get(version, version)
+        method = _text(headers.get("mlserver-method"))
+        if method not in ("", "infer"):
+            raise Rejected("malformed_request", f"the header mlserver-method must be 'infer', not {quote(method)}")
 
-    def _read_value(self, job: Job) -> None:
-        job.request.id = None
-        read_json(job, value_of(job.record, self.config.limits), self.config.limits)
+    def _reply_headers(self, id: str | int, model: str, traces: Headers | None) -> Headers:
+        encoded = str(id).encode()
+        return [*self._headers[model], ("Ce-Id", encoded), ("Ce-Requestid", encoded), *(traces or ())]
 
     def _cloud_event(self, model: str) -> Headers:
         server, namespace = self._settings.server_name, self._settings.namespace
@@ -82,15 +90,13 @@ class MlserverFormat(NativeFormat):
         return [(name, text.encode()) for name, text in headers.items() if text]
 
 
-def _name(job: Job, place: object) -> None:
+def _name(request: Row, place: str) -> None:
     """The id is the key, else the one in the value, else a UUID. That one is the same at each reading."""
-    try:
-        id = job.key.decode() if job.key else job.request.id
-    except UnicodeDecodeError:
-        id = job.request.id
-    job.request.id = id = str(id or uuid.uuid5(uuid.NAMESPACE_URL, str(place)))
-    job.key = job.key or id.encode()
-    job.size += 3 * len(id.encode())
+    with suppress(UnicodeDecodeError):
+        request.id = request.key.decode() if request.key else request.id
+    request.id = id = str(request.id or uuid.uuid5(uuid.NAMESPACE_URL, place))
+    request.key = request.key or id.encode()
+    request.size += 3 * len(id.encode())
 
 
 def _text(header: bytes | None) -> str:

@@ -10,23 +10,22 @@ from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from msgspec.structs import astuple
 from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 
-from inferstream.formats.base import Format, Reply, value_of
-from inferstream.formats.blanks import blank_jobs, for_each
-from inferstream.formats.headers import ERROR_HEADER, headers_of_each
+from inferstream.formats.base import Format, Reading, Replies, Reply, convertible_value, read_each
+from inferstream.formats.headers import ERROR_HEADER
 from inferstream.formats.parse_size import check_protobuf_size, harmless_bytes
-from inferstream.formats.peers.open_inference import MAX_TENSORS, fill, outputs_of, read_json, write_json
+from inferstream.formats.peers.open_inference import MAX_TENSORS, WireTensor, fill, read_json, tensors_of, write_json
+from inferstream.formats.records import Records
+from inferstream.schemas.batch import Headers, Outcomes, Row
 from inferstream.schemas.config import Config, Limits
 from inferstream.schemas.encoding import protobuf_head
 from inferstream.schemas.footprint import VALUE_BYTES, check_size
-from inferstream.schemas.job import Headers, Job, Record
-from inferstream.schemas.messages import Rejected, Request
+from inferstream.schemas.messages import Failure, Rejected
 from inferstream.schemas.names import quote, unknown
 from inferstream.schemas.signature import Shape
 from inferstream.schemas.source_config import SeldonConfig
-from inferstream.schemas.tensor import DTYPES, Tensor, join_elements, split_elements
+from inferstream.schemas.tensor import DTYPES, join_elements, split_elements
 
 _TYPE_HEADER = "seldon-infer-type"
 _PROTOBUF_TYPES: dict[str, list[Any]] = {
@@ -47,11 +46,15 @@ _FRAME = struct.Struct(">xIx")
 """Schema Registry's marker, the schema's id and the index of its first message."""
 
 
-class _TypedRequest(Request):
-    """One that came with typed contents."""
+class _TypedInputs(dict[str, WireTensor]):
+    """The inputs of a request that came with typed contents."""
 
 
 class SeldonFormat(Format):
+    """The topics of one model."""
+
+    can_refer = False
+
     def __init__(self, config: Config, settings: SeldonConfig, model: str) -> None:
         super().__init__(config)
         self.name, self._model = "seldon", model
@@ -63,31 +66,44 @@ class SeldonFormat(Format):
     def models(self) -> set[str]:
         return {self._model}
 
-    def read(self, records: list[Record]) -> list[Job]:
-        jobs = blank_jobs(records, headers_of_each(records), self._model)
-        for_each(jobs, self._parse)
-        return jobs
+    def read(self, records: Records) -> Reading:
+        first = records.records[0]
+        partition = -1 if first is None else first.partition()
+        return read_each(records, Row(name=self._model, model=self._model, reply_partition=partition), self._fill)
 
-    def result(self, job: Job) -> Reply:
-        value = write_json(job, job.version) if job.is_json else self._frame + self._write_protobuf(job)
-        if job.request.reply_to:
-            return job.request.reply_to, value, job.key, -1, job.headers
-        return self._outputs, value, job.key, job.partition, job.headers
+    def write(self, outcomes: Outcomes) -> Replies:
+        requests = outcomes.requests
+        columns = requests.ids, requests.models, outcomes.versions, outcomes.outputs, requests.inputs, requests.are_json
+        values = [
+            write_json(id, model, version, output)
+            if is_json
+            else self._frame + self._write_protobuf(str(id), model, version, output, type(input) is _TypedInputs)
+            for id, model, version, output, input, is_json in zip(*columns, strict=True)
+        ]
+        return Replies(
+            [self._outputs] * len(values), values, requests.keys, requests.reply_partitions, requests.headers
+        )
 
-    def error(self, job: Job) -> Iterator[Reply]:
-        topic, code = job.request.reply_to or self._errors, job.outcome.code
-        text = f"{code}: {job.outcome.message}".encode()
-        markers: Headers = [("seldon-pipeline-errors", self._model.encode()), (ERROR_HEADER, code.encode())]
-        for partition in (job.partition, -1):  # All models share the topic, which may have too few.
-            yield topic, text, job.key, partition, [*(job.headers or ()), *markers]
-            yield topic, code.encode(), job.key, partition, [*(job.headers or ()), *markers]
-            yield topic, text, job.key, partition, markers
-            yield topic, code.encode(), None, partition, markers
+    def error(self, request: Row, failure: Failure) -> Iterator[Reply]:
+        topic, code, text = self._errors, failure.code.encode(), f"{failure.code}: {failure.message}".encode()
+        markers: Headers = [("seldon-pipeline-errors", self._model.encode()), (ERROR_HEADER, code)]
+        headers = [*(request.headers or ()), *markers]
+        for partition in (request.reply_partition, -1):  # All models share the topic, which may have too few.
+            yield Reply(topic, text, request.key, partition, headers)
+            yield Reply(topic, code, request.key, partition, headers)
+            yield Reply(topic, text, request.key, partition, markers)
+            yield Reply(topic, code, None, partition, markers)
 
-    def _parse(self, job: Job) -> None:
-        job.partition, limits = job.record.partition(), self.config.limits
-        value = value_of(job.record, limits)
-        kind = (dict(job.headers or ()).get(_TYPE_HEADER) or b"").decode(errors="replace")
+    def _fill(self, request: Row, records: Records, row: int) -> bool:
+        try:
+            self._parse(request, convertible_value(records.values[row], self.config.limits))
+        finally:
+            request.id = request.id or records.default_id(row)
+        return True
+
+    def _parse(self, request: Row, value: bytes) -> None:
+        limits = self.config.limits
+        kind = (dict(request.headers or ()).get(_TYPE_HEADER) or b"").decode(errors="replace")
         if kind not in _PROTOBUF_TYPES:
             raise Rejected("malformed_request", unknown(_TYPE_HEADER, kind, filter(None, _PROTOBUF_TYPES)))
         if value[0] == 0:
@@ -97,34 +113,32 @@ class SeldonFormat(Format):
                 break
             check_protobuf_size(value, message_type.DESCRIPTOR, limits)
             try:
-                if _read_protobuf(job, message_type.FromString(value), limits):
+                if _read_protobuf(request, message_type.FromString(value), limits):
                     return
             except DecodeError:
                 continue
         if kind.startswith("proto") or not (kind or b"{" in value[:100]):
             expected = kind or "a ModelInferRequest, a ModelInferResponse or JSON"
             raise Rejected("malformed_request", f"the request is not {expected} with tensors in it")
-        read_json(job, value, limits, may_be_response=kind != "json/inferModelRequest")
+        read_json(request, value, limits, may_be_response=kind != "json/inferModelRequest")
 
-    def _write_protobuf(self, job: Job) -> bytes:
-        outputs, id = outputs_of(job), str(job.request.id)
-        is_typed = self._contents == "typed" or (self._contents == "as_request" and type(job.request) is _TypedRequest)
+    def _write_protobuf(self, id: str, model: str, version: str, output: object, came_typed: bool) -> bytes:
+        outputs = tensors_of(output, False)
+        is_typed = self._contents == "typed" or (self._contents == "as_request" and came_typed)
         if is_typed and all(tensor.datatype in _CONTENTS for tensor in outputs.values()):
-            response = ModelInferResponse(model_name=job.model, model_version=job.version, id=id)
+            response = ModelInferResponse(model_name=model, model_version=version, id=id)
             for name, tensor in outputs.items():
-                output, data = (
-                    response.outputs.add(name=name, datatype=tensor.datatype, shape=tensor.shape),
-                    tensor.data,
-                )
+                contents = response.outputs.add(name=name, datatype=tensor.datatype, shape=tensor.shape).contents
+                data = tensor.data
                 items = data if tensor.datatype == "BYTES" else np.frombuffer(data, DTYPES[tensor.datatype]).tolist()
-                getattr(output.contents, _CONTENTS[tensor.datatype]).extend(items)
+                getattr(contents, _CONTENTS[tensor.datatype]).extend(items)
             return bytes(response.SerializeToString())
         forms, own = [], [protobuf_head(_ID, len(encoded := id.encode())), encoded]
         for name, tensor in outputs.items():
             forms.append((name, tensor.datatype, tensor.shape))
             data = join_elements(tensor.data) if tensor.datatype == "BYTES" else tensor.data
             own += protobuf_head(_RAW_CONTENTS, len(data)), data
-        return b"".join([_common_part(job.model, job.version, *forms), *own])
+        return b"".join([_common_part(model, version, *forms), *own])
 
 
 @lru_cache(1024)
@@ -134,7 +148,7 @@ def _common_part(model: str, version: str, *forms: tuple[str, str, Shape]) -> by
     return bytes(ModelInferResponse(model_name=model, model_version=version, outputs=outputs).SerializeToString())
 
 
-def _read_protobuf(job: Job, message: Any, limits: Limits) -> bool:
+def _read_protobuf(request: Row, message: Any, limits: Limits) -> bool:
     """Says whether the message has tensors with data. Bytes of another kind often parse, but have none.
 
     A slice of a repeated field is a list, and far quicker to make than by iterating.
@@ -147,20 +161,20 @@ def _read_protobuf(job: Job, message: Any, limits: Limits) -> bool:
         raise Rejected("too_large", f"the request names more than {MAX_TENSORS} tensors")
     if not tensors or not (raw or any(tensor.HasField("contents") for tensor in tensors[:])):
         return False
-    job.is_json, job.request.id = False, message.id or job.request.id
-    if not raw:
-        job.request = _TypedRequest(*astuple(job.request))
-    elif len(raw) != len(tensors):
+    request.is_json, request.id = False, message.id
+    if raw and len(raw) != len(tensors):
         raise Rejected("malformed_request", f"the request has {len(tensors)} tensors but raw contents for {len(raw)}")
-    inputs = []
+    inputs: list[tuple[str, WireTensor]] = []
     for index, tensor in enumerate(tensors[:]):
         name, datatype = tensor.name, tensor.datatype
         if raw:
             data = _split(raw[index], name, limits) if datatype == "BYTES" else raw[index]
         else:
             data = getattr(tensor.contents, _CONTENTS.get(datatype, "fp32_contents"))[:]
-        inputs.append((name, Tensor(datatype, tensor.shape[:], data)))
-    fill(job, inputs, [output.name for output in wanted[:]] if wanted else [])
+        inputs.append((name, {"datatype": datatype, "shape": tensor.shape[:], "data": data}))
+    fill(request, inputs, [output.name for output in wanted[:]] if wanted else [])
+    if not raw:
+        request.input = _TypedInputs(inputs)
     return True
 
 

@@ -1,7 +1,5 @@
 """Users' own events: their fields, named by dotted paths, and the model input that those make."""
 
-import io
-import math
 import re
 from collections.abc import Iterable
 from decimal import Decimal
@@ -48,7 +46,6 @@ class Fields:
         self._source, self._takes_tensors, self._stand_ins = source, takes_tensors, source.stand_ins
         self._steps = {path: steps_of(path) for path in source.paths}
         self._features = list(dict.fromkeys(source.features))
-        self._is_json = source.value != "msgpack"
         self._vectors = {
             name: itemgetter(*paths)
             for name, paths in source.input.items()
@@ -98,13 +95,12 @@ class Fields:
         if get := self._vectors.get(name):
             try:
                 numbers = list(map(pos, get(event)))  # `+` makes numbers of booleans, and refuses text and null.
-                if math.isfinite(sum(numbers, 0.0)):  # A float refuses to add a Decimal.
-                    return numbers
+                sum(numbers, 0.0)  # A float refuses to add a Decimal.
+                return numbers
             except (LookupError, TypeError, ArithmeticError):
                 pass
         value = self._gather(event, name, paths)
-        value = value if isinstance(value, list | dict) else [value]
-        return tensor_for_json(value) if self._is_json else value
+        return value if isinstance(value, list | dict) else [value]
 
     def _gather(self, event: Any, name: str, paths: Any) -> Any:
         if type(paths) is list:
@@ -154,27 +150,3 @@ def misfit(paths: Any, spec: TensorSpec, *, is_batched: bool) -> str | None:
         return None
     hint = "; put the list inside another" if lacks_row_axis else ""
     return f"its {len(paths_in(paths))} fields have shape {list(shape)}, but the model takes {spec}{hint}"
-
-
-def tensor_for_json(value: Any) -> Any:
-    """A tensor in a form that JSON carries without loss, though it has neither bytes nor NaN."""
-    if isinstance(value, np.ndarray):
-        value = value.tolist()
-    elif isinstance(value, dict):
-        return value
-    items = [value]
-    while items and all(isinstance(item, list | tuple) for item in items):
-        items = [item for nested in items for item in nested]
-    kinds = set(map(type, items))
-    if bytes in kinds:
-        return _wrap_bytes(value)
-    if kinds <= {int, float, np.float32, np.float64} and not all(map(math.isfinite, items)):
-        np.save(file := io.BytesIO(), np.array(value, np.float64))
-        return {"npy": file.getvalue()}
-    return value
-
-
-def _wrap_bytes(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return list(map(_wrap_bytes, value))
-    return {"base64": value} if isinstance(value, bytes) else value

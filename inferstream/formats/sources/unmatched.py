@@ -8,7 +8,7 @@ from inferstream.schemas.source_config import SourceConfig
 
 log = logging.getLogger(__name__)
 
-SAMPLE = 100
+_SAMPLE = 100
 """How many events may lack a feature that has a stand-in before that is news."""
 
 
@@ -24,9 +24,11 @@ class UnmatchedPaths:
     def see(self, event: Any) -> None:
         self._seen += 1
         self.paths = {path: key for path, key in self.paths.items() if not self._fields.has(event, path)}
+        if self._seen == _SAMPLE:
+            self.report()
 
     def report(self) -> None:
-        due = {path: key for path, key in self.paths.items() if self._seen >= (SAMPLE if key == "input" else 1)}
+        due = {path: key for path, key in self.paths.items() if self._seen >= (_SAMPLE if key == "input" else 1)}
         for path, key in due.items():
             message = "sources.%s.%s: the path %r has matched no event, of %d so far; is it optional, or misspelt?"
             log.warning(message, self._name, key, path, self._seen)

@@ -1,28 +1,29 @@
-"""Where a worker's answers go: to Kafka, through the `Outbox`, or in a replay to a file or a comparison."""
+"""Where a worker's answers go: to Kafka or in a replay to a file or a comparison."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Sequence
 
 from confluent_kafka import TopicPartition
 
-from inferstream.schemas.job import Job
+from inferstream.schemas.batch import Outcome, Outcomes
+from inferstream.schemas.messages import Failure
 from inferstream.streams.delivery import Offsets
 
 
-class Output(ABC):
+class Destination(ABC):
     """The writer's thread alone calls it. Any method may block, or raise `Rewind`."""
 
     commit_seconds = 1.0
 
     @abstractmethod
-    def answer(self, jobs: list[Job]) -> None:
-        """Takes finished jobs. Their memory is released when it returns."""
+    def answer(self, outcomes: Outcomes) -> Sequence[Failure | None]:
+        """Writes outcomes, whose memory is then released. Returns their failures, with any that writing caused."""
 
-    def answer_in_part(self, job: Job, sequence: int, output: Any) -> None:
+    def answer_in_part(self, outcome: Outcome, sequence: int) -> None:
         """Takes a piece of a streamed result."""
 
-    def is_too_large(self, job: Job) -> bool:
-        """Whether the output of `job` must go to the store first."""
+    def is_too_large(self, outcome: Outcome) -> bool:
+        """Whether an output must go to the store first."""
         return False
 
     def hurry(self) -> None:
