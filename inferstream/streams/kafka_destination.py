@@ -39,7 +39,8 @@ log = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE, _BYTES_AT_ONCE = 256, MiB
 """So many results are encoded before any is produced."""
-_PURGED = (KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT)
+_DROPPED = (KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT, KafkaError._DESTROY)
+"""By the producer itself. The last is for a record that was on its way when it learnt that the topic is gone."""
 
 
 class _Bounce(NamedTuple):
@@ -341,7 +342,7 @@ class KafkaDestination(Destination):
         return report
 
     def _on_bounce(self, outcome: Outcome, error: KafkaError, message: Message) -> None:
-        if not (is_refusal(error) or error.code() in _PURGED):
+        if not (is_refusal(error) or error.code() in _DROPPED):
             return self._delivery.fail(error, message)
         bounce = self._bounce(error, message)
         bounce.ids.add(outcome.request.id)
