@@ -232,7 +232,9 @@ class FaultIsolator(Generic[R]):
                 return None
         if fault is Fault.BUSY and tries < _TRIES:
             return None
-        return replace(suspect.failure, retryable=True) if self._is_overdue(row) else None
+        # Not by the time now: the probe since its failure may have waited out an outage.
+        is_overdue = self._is_overdue(row, self._histories[row].failed_at)
+        return replace(suspect.failure, retryable=True) if is_overdue else None
 
     def _check_model(self, under_way: list[R], has_timed_out: bool = False) -> Steps[R, None]:
         """Goes on only if the model is not the cause. If it has gone down, the rows `under_way` may be."""
@@ -270,17 +272,17 @@ class FaultIsolator(Generic[R]):
     def _has_answered_since(self, row: R) -> bool:
         return self._model.answered_at > self._histories[row].failed_at
 
-    def _is_overdue(self, row: R) -> bool:
+    def _is_overdue(self, row: R, at: float) -> bool:
         """The grace starts again after an outage, but not for ever: a model may keep going down and coming back."""
         history = self._histories[row]
         since = (
             history.failing_since if history.tries >= _TRIES else max(history.failing_since, self._model.recovered_at)
         )
-        return self._clock() >= since + self._model.grace
+        return at >= since + self._model.grace
 
     def _is_resting(self, row: R) -> bool:
         has_failed_alone = self._histories[row].failed_at > self._model.recovered_at
-        return has_failed_alone and not self._has_answered_since(row) and not self._is_overdue(row)
+        return has_failed_alone and not self._has_answered_since(row) and not self._is_overdue(row, self._clock())
 
     def _is_dangerous(self, row: R) -> bool:
         return row in self._histories and self._histories[row].crashes >= _CRASHES_TO_RUN_ALONE

@@ -231,3 +231,17 @@ def test_a_model_that_fails_only_the_witness_is_not_waited_for():
     world.send(["failing", "good"] * 8)
     world.finish()
     assert [request.outcome == "ok" for request in world.requests[1:]] == [False, True] * 8
+
+
+def test_a_call_that_was_cut_off_is_tried_again_however_long_the_probe_took():
+    world = Simulation()
+    world.send(["good"])
+    world.finish()
+    world.send(["good"])
+    world.dispatch(1)
+    world.state = "down"
+    world.advance(world.slots[0])
+    world.advance(world.slots[0])
+    world.slots[0][2], world.now = Health.WORKS, world.now + 2 * GRACE
+    world.finish()
+    assert [request.outcome for request in world.requests] == ["ok", "ok"]
