@@ -242,6 +242,6 @@ def test_a_call_that_was_cut_off_is_tried_again_however_long_the_probe_took():
     world.state = "down"
     world.advance(world.slots[0])
     world.advance(world.slots[0])
-    world.slots[0][2], world.now = Health.WORKS, world.now + 2 * GRACE
+    world.slots[0][2], world.state, world.now = Health.WORKS, "well", world.now + 2 * GRACE
     world.finish()
     assert [request.outcome for request in world.requests] == ["ok", "ok"]
