@@ -11,6 +11,7 @@ import click
 
 from benchmarks import report
 from benchmarks.cases import CASES, SUITES, Case
+from benchmarks.contenders import HAS_JVM
 from benchmarks.rig import Rig, serve
 from benchmarks.trial import Bench
 from benchmarks.workloads import WrongReplyError
@@ -51,6 +52,8 @@ def main(
     """
     interrupt_on_signals()
     chosen = {case: CASES[case] for name in names or ["main"] if name != "serve" for case in SUITES.get(name, [name])}
+    if not HAS_JVM:
+        print("Skipping java_loop and flink: they need a JDK and Maven on PATH.", file=sys.stderr)
     results, failures = {}, []
     with nullcontext(servers) if servers else serve() as folder:
         if "serve" in names:

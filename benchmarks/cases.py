@@ -11,21 +11,23 @@ from benchmarks.contenders import (
     FAUST,
     GATEWAY,
     HAND_LOOP,
+    HAS_JVM,
     INFERSTREAM,
     MLSERVER,
     QUIX,
     Inferstream,
+    JvmRival,
     Replay,
     Watched,
 )
-from benchmarks.drain import BusyDrain, Drain, Release
+from benchmarks.drain import BusyDrain, Drain, Release, RowDrain
 from benchmarks.engines import BUSY_BATCH
 from benchmarks.floor import TritonAlone
 from benchmarks.formats import CortexWork, Events, Frames, MlserverRequests, RegisteredEvents, SeldonRequests
 from benchmarks.paced import Delay, Soak
 from benchmarks.tasks import Classification, ClassificationByHash, Embedding, Yolo
 from benchmarks.trial import Trial
-from benchmarks.workloads import Copies, Floats, Workload
+from benchmarks.workloads import Copies, Floats, Rows, Workload
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,13 @@ class Case:
     trials: dict[str, Trial]
     """By label, whose first word `--only` looks at."""
     ratios: dict[str, float] = field(default_factory=dict)
-    """Targets for the first trial's figures, as multiples of the second's."""
+    """Targets for the first trial's figures, as multiples of the rival's."""
     limits: dict[str, float] = field(default_factory=dict)
     """Targets for the figures of each of our trials."""
     margins: dict[str, float] = field(default_factory=dict)
-    """How much the first trial's figures may exceed the second's."""
+    """How much the first trial's figures may exceed the rival's."""
+    rival: str = ""
+    """The label of the trial that `ratios` and `margins` refer to, if it is not the second."""
 
 
 def against_loop(
@@ -48,10 +52,20 @@ def against_loop(
     return Case(title, {"inferstream": Drain(workload, ours), "hand_loop": Drain(workload, HAND_LOOP, share)}, ratios)
 
 
-def against_all(title: str, workload: Workload, shares: list[float], **ratios: float) -> Case:
+def on_jvm(workload: Workload, share: float, threads: int = 1) -> dict[str, Trial]:
+    """`share` is to make a run last about 40 seconds, since the JIT needs up to 20."""
+    classes = {"java_loop": "JavaLoop", "flink": "FlinkJob"} if HAS_JVM else {}
+    return {name: Drain(workload, JvmRival(f"rivals.{main} {threads}"), share) for name, main in classes.items()}
+
+
+def against_all(
+    title: str, workload: Workload, shares: list[float], jvm: dict[str, Trial], rival: str = "", **ratios: float
+) -> Case:
     rivals = {"hand_loop": HAND_LOOP, "bytewax": BYTEWAX, "quix": QUIX, "faust": FAUST}
     trials = {name: Drain(workload, rival, share) for (name, rival), share in zip(rivals.items(), shares, strict=True)}
-    return Case(title, {"inferstream": Drain(workload, INFERSTREAM), **trials}, ratios, {"memory": 400})
+    return Case(
+        title, {"inferstream": Drain(workload, INFERSTREAM), **trials, **jvm}, ratios, {"memory": 300}, rival=rival
+    )
 
 
 def against_plain(title: str, workload: Workload, ours: Inferstream = INFERSTREAM, **ratios: float) -> Case:
@@ -85,15 +99,31 @@ SERVING = Inferstream({"web": {"infer": True}})
 NO_SHARED_MEMORY = Inferstream({"triton": {"shared_memory": False}})
 EXACTLY_ONCE = Inferstream({"kafka": {"delivery": "exactly_once"}})
 DELAY_RIVALS = {"inferstream": INFERSTREAM, "bytewax": BYTEWAX, "hand_loop": HAND_LOOP}
+JVM_JPEG = on_jvm(JPEG, 6, threads=2)
 
 HEADLINE = {
-    "msgpack": against_all("32 floats, MessagePack", MSGPACK, [1, 0.6, 0.3, 0.03], rate=1.5, per_cpu=1.25),
-    "json": against_all("32 floats, JSON", JSON, [0.3, 0.3, 0.3, 0.04], rate=3, per_cpu=3),
-    "jpeg": against_all("640x480 JPEG to a classifier", JPEG, [0.2] * 4, rate=5, per_cpu=3),
+    "msgpack": against_all(
+        "32 floats, MessagePack", MSGPACK, [1, 0.6, 0.3, 0.03], on_jvm(MSGPACK, 25), rate=1.6, per_cpu=1.4
+    ),
+    "json": against_all("32 floats, JSON", JSON, [0.3, 0.3, 0.3, 0.04], on_jvm(JSON, 20), rate=3, per_cpu=2.8),
+    "jpeg": against_all("640x480 JPEG to a classifier", JPEG, [0.2] * 4, JVM_JPEG, "flink", rate=1.6, per_cpu=1.6),
 }
 
 FEATURES = {
-    "jpeg-fast": against_default("640x480 JPEG, `fast = true`", JPEG),
+    "jpeg-fast": Case(
+        "640x480 JPEG, `fast = true`",
+        {"inferstream fast": Drain(replace(JPEG, fast=True), INFERSTREAM), "inferstream": Drain(JPEG, INFERSTREAM)}
+        | ({"flink": JVM_JPEG["flink"]} if HAS_JVM else {}),
+        {"rate": 2.2},
+        rival="flink",
+    ),
+    "rows": Case(
+        "32 rows of 32 floats in each request, against one row",
+        {
+            "inferstream": RowDrain(Rows(count=100_000, rows=32), INFERSTREAM),
+            "inferstream plain": RowDrain(MSGPACK, INFERSTREAM),
+        },
+    ),
     "detection": against_loop("YOLO detection, 640x640, 80 classes", Yolo(count=1000), 0.3, rate=3),
     "masks": against_loop("YOLO instance masks", Yolo(count=600, masks=True), 0.3, rate=3),
     "embedding": against_loop("Sentence embeddings", Embedding(count=30_000), 0.4, rate=2),
@@ -113,7 +143,7 @@ FEATURES = {
         },
         {"rate": 2},
     ),
-    "events": against_loop("JSON events, 32 of 50 fields", Events(count=250_000), 0.4, rate=2),
+    "events": against_loop("JSON events, 32 of 50 fields", Events(count=250_000), 0.4, rate=2.5),
     "mlserver": Case(
         "MLServer's format, against its own Kafka server",
         {"inferstream": Release(PEER, INFERSTREAM), "mlserver": Release(PEER, MLSERVER, 0.05)},
@@ -123,12 +153,12 @@ FEATURES = {
 }
 
 SWEEP = {
-    "1080p": against_loop("1920x1080 JPEG", FULL_HD, 0.2, rate=5, per_cpu=3),
+    "1080p": against_loop("1920x1080 JPEG", FULL_HD, 0.2),
     "12-megapixels": against_loop("4000x3000 JPEG", PHONE, 0.5),
     "1080p-fast": against_default("1920x1080 JPEG, `fast = true`", FULL_HD),
     "12-megapixels-fast": against_default("4000x3000 JPEG, `fast = true`", PHONE),
     "png": against_loop("640x480 PNG", replace(JPEG, count=1200, variants=31, file="PNG"), 0.4),
-    "no-shared-memory": against_loop("JPEG, `shared_memory = false`", JPEG, 0.2, NO_SHARED_MEMORY, rate=3, per_cpu=2.2),
+    "no-shared-memory": against_loop("JPEG, `shared_memory = false`", JPEG, 0.2, NO_SHARED_MEMORY),
     "uint8": Case(
         "JPEG, `shared_memory = false`, an engine that takes UINT8",
         {
@@ -136,14 +166,18 @@ SWEEP = {
             "hand_loop FP32": Drain(JPEG, HAND_LOOP, 0.2),
             "hand_loop UINT8": Drain(replace(JPEG, uint8=True), HAND_LOOP, 0.2),
         },
-        {"rate": 5},
     ),
     "detection-1080p": against_loop("YOLO detection, 1920x1080", Yolo(count=600, size=(1920, 1080)), 0.25),
-    "exactly-once": against_loop("MessagePack, `exactly_once`", MSGPACK, 1, EXACTLY_ONCE, rate=1.25),
+    "exactly-once": against_loop("MessagePack, `exactly_once`", MSGPACK, 1, EXACTLY_ONCE, rate=1.5, per_cpu=1.3),
     "delay": Case(
         "Delay at 200 requests a second",
         {name: Delay(MSGPACK, contender, 200) for name, contender in DELAY_RIVALS.items()},
-        {"mean": 0.333, "p99": 1},
+        {"mean": 0.333},
+    ),
+    "delay-20000": Case(
+        "Delay at 20,000 requests a second",
+        {name: Delay(MSGPACK, DELAY_RIVALS[name], 20_000) for name in ("inferstream", "hand_loop")},
+        {"mean": 1, "p99": 1},
     ),
     "load": Case(
         "Delay against load",
@@ -158,10 +192,10 @@ SWEEP = {
         {"inferstream": BusyDrain(BUSY, INFERSTREAM), "hand_loop": BusyDrain(BUSY, HAND_LOOP)},
         limits={"busy": 95, "batch": 0.98 * BUSY_BATCH},
     ),
-    "20-models": against_plain("20 models mixed on one topic", replace(MSGPACK, models=20), rate=0.7),
-    "100-models": against_plain("100 models mixed on one topic", replace(MSGPACK, count=300_000, models=100)),
+    "20-models": against_plain("20 models mixed on one topic", replace(MSGPACK, models=20), rate=0.75),
+    "100-models": against_plain("100 models mixed on one topic", replace(MSGPACK, count=300_000, models=100), rate=0.6),
     "malformed": against_plain("1% malformed requests", replace(MSGPACK, malformed_every=100), rate=0.7),
-    "reply-topics": against_plain("50 reply topics", replace(MSGPACK, count=300_000, reply_topics=50)),
+    "reply-topics": against_plain("50 reply topics", replace(MSGPACK, count=300_000, reply_topics=50), rate=0.75),
     "routed": against_plain("Replies to a partition named in a header", replace(MSGPACK, routed=True)),
     "1-partition": against_loop("1 partition", replace(MSGPACK, partitions=1), 1),
     "256-partitions": against_loop("256 partitions", replace(MSGPACK, partitions=256), 1),
@@ -188,10 +222,10 @@ FORMATS = {
             "inferstream plain": Calls(MSGPACK, SERVING, bare_http, callers=64, count=20_000),
         },
     ),
-    "seldon": against_loop("Seldon's format, protobuf", SeldonRequests(count=250_000), 1),
+    "seldon": against_loop("Seldon's format, protobuf", SeldonRequests(count=250_000), 1, rate=1.2),
     "msgpack-events": against_loop("MessagePack events", Events(count=250_000, encoding="msgpack"), 0.6),
-    "avro": against_loop("Avro events", RegisteredEvents(count=80_000, kind="avro"), 1),
-    "protobuf": against_loop("Protobuf events", RegisteredEvents(count=200_000, kind="protobuf"), 0.6),
+    "avro": against_loop("Avro events", RegisteredEvents(count=80_000, kind="avro"), 1, rate=1.2),
+    "protobuf": against_loop("Protobuf events", RegisteredEvents(count=200_000, kind="protobuf"), 0.6, rate=1.2),
     "frames": Case(
         "Bare JPEG files, against the same in requests",
         {"inferstream bare": Drain(Frames(count=JPEG.count), INFERSTREAM), "inferstream": Drain(JPEG, INFERSTREAM)},

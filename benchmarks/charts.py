@@ -10,7 +10,14 @@ from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 from benchmarks.cases import HEADLINE
 from benchmarks.report import Results
 
-_NAMES = {"hand_loop": "Hand-written loop", "bytewax": "Bytewax", "quix": "Quix Streams", "faust": "Faust"}
+_NAMES = {
+    "hand_loop": "Hand-written Python loop",
+    "bytewax": "Bytewax",
+    "quix": "Quix Streams",
+    "faust": "Faust",
+    "java_loop": "Hand-written Java loop",
+    "flink": "Flink, hand-written operator",
+}
 _OURS, _OTHERS = "#1f6feb", "#a8b1bb"
 _COLOURS = {"inferstream": _OURS, "bytewax": "#d9822b", "hand_loop": "#6e7781"}
 _STYLE = {
@@ -35,7 +42,7 @@ def save(results: Mapping[str, Results], folder: Path) -> Iterator[Path]:
 
 
 def _throughput(results: Mapping[str, Results]) -> Figure:
-    figure = Figure((10, 4.4), layout="constrained")
+    figure = Figure((11, 5.6), layout="constrained")
     rows = figure.subplots(2, len(HEADLINE), sharey=True)
     for row, (metric, unit) in zip(rows, [("rate", "requests a second"), ("per_cpu", "per CPU second")], strict=True):
         for axes, (name, case) in zip(row, HEADLINE.items(), strict=True):

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ from inferstream.local.cache import cached, uv
 from inferstream.local.process import Process, free_port
 
 RIVALS = Path(__file__).with_name("rivals")
+HAS_JVM = all(map(shutil.which, ["java", "javac", "mvn"]))
 
 
 @dataclass
@@ -142,7 +144,10 @@ class Rival(Contender):
 
     def command(self, deployment: Deployment) -> tuple[Sequence[str | Path], Mapping[str, str]]:
         python = _environment(self.requirements) / "bin/python" if self.requirements else sys.executable
-        return [python, *self.arguments.split()], {
+        return [python, *self.arguments.split()], self.settings(deployment)
+
+    def settings(self, deployment: Deployment) -> dict[str, str]:
+        return {
             "PYTHONPATH": str(RIVALS),
             "BOOTSTRAP": deployment.rig.bootstrap,
             "TRITON": deployment.rig.triton,
@@ -159,6 +164,29 @@ class Rival(Contender):
 class Mlserver(Rival):
     def readiness(self, deployment: Deployment) -> str:
         return f"/v2/models/{deployment.workload.model.name}/ready"
+
+
+class JvmRival(Rival):
+    """`arguments` of Java: a class of rivals/jvm, and what it takes."""
+
+    def command(self, deployment: Deployment) -> tuple[Sequence[str | Path], Mapping[str, str]]:
+        target = _jvm_build() / "target"
+        options = ["-XX:+UseParallelGC", "-Xms512m", "-Xmx1g", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
+        options += [f"-Djava.io.tmpdir={deployment.rig.folder}"]  # a killed Flink leaves its files behind
+        classes = f"{target}/classes:{target}/dependency/*"
+        return ["java", *options, "-cp", classes, *self.arguments.split()], self.settings(deployment)
+
+
+def _jvm_build() -> Path:
+    source = RIVALS / "jvm"
+
+    def build(folder: Path) -> None:
+        print(f"Building the JVM rivals in {folder}", file=sys.stderr)
+        shutil.copytree(source, folder, dirs_exist_ok=True)
+        Process("Maven", ["mvn", "-B", "-q", "package"], folder / "maven.log", directory=folder).finish(timeout=3600)
+
+    content = b"".join(file.read_bytes() for file in sorted(source.rglob("*")) if file.is_file())
+    return cached(f"rival-jvm-{hashlib.sha256(content).hexdigest()[:12]}", build)
 
 
 def _environment(name: str) -> Path:

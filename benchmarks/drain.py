@@ -62,6 +62,14 @@ class BusyDrain(Drain):
         }
 
 
+class RowDrain(Drain):
+    """Adds the rows a second."""
+
+    def __call__(self, bench: Bench) -> Figures:
+        figures = super().__call__(bench)
+        return figures | {"rows": figures["rate"] * getattr(self.workload, "rows", 1)}
+
+
 class Release(Drain):
     """For a rival that skips what was sent before it started: the backlog builds up while the contender is frozen.
 

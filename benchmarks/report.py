@@ -23,6 +23,7 @@ class Metric(NamedTuple):
 METRICS = {
     "load": Metric("Sent a second", ",.0f"),
     "rate": Metric("Requests a second", ",.0f"),
+    "rows": Metric("Rows a second", ",.0f"),
     "per_cpu": Metric("Per CPU second", ",.0f"),
     "memory": Metric("Peak MiB", ",.0f", False),
     "growth": Metric("Memory growth, %", ".1f", False),
@@ -45,11 +46,13 @@ def ratio(case: Case, results: Results, name: str, metric: str) -> float | None:
 def verdicts(case: Case, results: Results) -> Iterator[tuple[str, bool]]:
     """Each target that these results can judge, and whether it is met."""
     first, second = [*case.trials, ""][:2]
-    if first in results and second in results:
+    rival = case.rival or second
+    if first in results and rival in results:
         for metric, target in case.ratios.items():
-            yield _verdict(metric, ratio(case, results, first, metric), target, "{:.2f}x")
+            multiple = results[first][metric] / results[rival][metric]
+            yield _verdict(metric, multiple, target, f"{{:.2f}}x {case.rival}".strip())
         for metric, target in case.margins.items():
-            yield _verdict(metric, results[first][metric] - results[second][metric], target, "{:+.2f}")
+            yield _verdict(metric, results[first][metric] - results[rival][metric], target, "{:+.2f}")
     if ours := [figures for label, figures in results.items() if label.startswith("inferstream")]:
         for metric, target in case.limits.items():
             worst = (min if METRICS[metric].more_is_better else max)(figures[metric] for figures in ours)
@@ -80,7 +83,7 @@ def show(case: Case, results: Results, *, markdown: bool) -> None:
 def _cell(case: Case, results: Results, name: str, metric: str) -> str:
     if metric not in results[name]:
         return ""
-    multiple = ratio(case, results, name, metric) if metric in {"rate", "per_cpu", *case.ratios} else None
+    multiple = ratio(case, results, name, metric) if metric in {"rate", "rows", "per_cpu", *case.ratios} else None
     return format(results[name][metric], METRICS[metric].form) + ("" if multiple is None else f" ({multiple:.2f}x)")
 
 

@@ -181,6 +181,23 @@ class Floats(Workload):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Rows(Floats):
+    """MessagePack requests that each hold several rows."""
+
+    rows: int
+
+    def input(self, variant: int) -> dict[str, Any]:
+        x = self.x[self._rows(variant)]
+        return {"x": {"datatype": "FP32", "shape": x.shape, "data": x.tobytes()}}
+
+    def verify(self, variant: int, output: Any) -> None:
+        require_close(values_of(output["y"]), self.y[self._rows(variant)])
+
+    def _rows(self, variant: int) -> np.ndarray:
+        return (variant + np.arange(self.rows)) % self.variants
+
+
+@dataclass(frozen=True, kw_only=True)
 class Copies(Floats):
     """For the loop that only copies each record."""
 
