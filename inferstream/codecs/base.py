@@ -102,6 +102,8 @@ class Codec(ABC):
     """Batches under way at once: one being prepared, one running and one being decoded."""
     class_counts: Mapping[str, int] = {}
     """The outputs to ask Triton's classification extension for, with the number of classes."""
+    can_prepare: bool = False
+    """Whether `prepare` does anything."""
     copies_outputs: bool = True
     """Whether `decode` gets copies. If not it gets views, which it must neither change nor return."""
 
@@ -178,6 +180,10 @@ class Codec(ABC):
             joined = allocate((sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype)
             inputs[name] = np.concatenate(parts, out=joined)
         return inputs
+
+    def prepare(self, requests: Requests) -> Requests:
+        """Does quick work of `encode_batch` ahead, on the thread that has just read a full batch. See `can_prepare`."""
+        return requests
 
     def encode_batch(self, requests: Requests, allocate: Allocate) -> Iterator[Call | Refusal | Lack]:
         """Yields the calls that answer `requests`, and says why any is in none. It adapts `encode` to batches."""

@@ -6,22 +6,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from inferstream.codecs.base import Allocate, Call, Codec, Decoded, Lack, Load, Refusal, Sample, Tensors
-from inferstream.codecs.tensor_rows import PACKABLE, RowReader, TensorRows
+from inferstream.codecs.row_reader import PACKABLE, RowReader
 from inferstream.errors import SetupError
 from inferstream.schemas.batch import Requests
 from inferstream.schemas.columns import Rows, groups, join, merge, pick, where
 from inferstream.schemas.config import Limits
-from inferstream.schemas.footprint import COPIES, check_size
+from inferstream.schemas.footprint import COPIES, check_size, largest_unchecked
 from inferstream.schemas.messages import Rejected
 from inferstream.schemas.model_config import ModelConfig
 from inferstream.schemas.names import unknown
 from inferstream.schemas.signature import Signature, TensorSpec
 from inferstream.schemas.tensor import DTYPES, Array, read_tensor
+from inferstream.schemas.tensor_rows import TensorRows
 
 SOLE_INPUT = ""
 """Stands for the name of a model's only required input, which a caller has no way to look up."""
+_SMALL_ROW = 512
+"""Rows up to this size may wait packed: the overhead that is counted for each request has room for them."""
 
 
 class TensorParams(Struct, forbid_unknown_fields=True):
@@ -35,6 +39,13 @@ class _Form(NamedTuple):
     rows: int | None
     """None for one row that came without a batch axis."""
     outputs: tuple[str, ...] | None
+
+
+class _PackedInputs(list[object]):
+    """A column of inputs, with the call that `codec` has made of those that it could pack. A copy is a plain column."""
+
+    codec: Codec
+    call: Call | None
 
 
 class TensorCodec(Codec):
@@ -59,6 +70,7 @@ class TensorCodec(Codec):
         namings = [list(self._inputs), *([[SOLE_INPUT]] if len(model.inputs) == 1 else [])]
         forms = product(namings, [None, 1]) if is_uniform and not config.params else ()
         self._readers = [RowReader(model.inputs, names, rows) for names, rows in forms]
+        self.can_prepare = bool(self._readers) and self.row_bytes <= _SMALL_ROW
         self._row_type = [(spec.name, DTYPES[spec.datatype], spec.dims) for spec in model.inputs]
 
     def encode(self, input: dict[str, Any], params: TensorParams, load: Load) -> Sample:
@@ -90,7 +102,24 @@ class TensorCodec(Codec):
     def decode(self, outputs: Tensors, context: _Form) -> Tensors:
         return outputs if context.outputs is None else {name: outputs[name] for name in context.outputs}
 
+    def prepare(self, requests: Requests) -> Requests:
+        if max(requests.sizes) > largest_unchecked(self.limits):
+            return requests
+        inputs = _PackedInputs(requests.inputs)
+        inputs.codec, inputs.call = self, self._pack(requests)
+        return replace(requests, inputs=inputs)
+
     def encode_batch(self, requests: Requests, allocate: Allocate) -> Iterator[Call | Refusal | Lack]:
+        inputs = requests.inputs
+        call = inputs.call if isinstance(inputs, _PackedInputs) and inputs.codec is self else self._pack(requests)
+        if call:
+            yield call
+        packed = call.rows if call else ()
+        if len(packed) < len(requests):
+            yield from self._encode_each(requests, sorted(set(range(len(requests))).difference(packed)), allocate)
+
+    def _pack(self, requests: Requests) -> Call | None:
+        """The call for those of `requests` that hold one row, in a form that a `RowReader` knows."""
         everyone = range(len(requests))
         unread: Rows = [row for row in everyone if not requests.params[row]] if any(requests.params) else everyone
         parts: list[Rows] = []
@@ -110,11 +139,10 @@ class TensorCodec(Codec):
             if not unread:
                 break
         rows = parts[0] if len(parts) == 1 else join(parts)
-        if rows:
-            table = np.frombuffer(b"".join(packed), self._row_type)
-            yield Call(rows, {name: table[name] for name in self._inputs}, samples, pick(requests.are_json, rows))
-        if len(rows) < len(requests):
-            yield from self._encode_each(requests, sorted(set(everyone).difference(rows)), allocate)
+        if not rows:
+            return None
+        table = np.frombuffer(b"".join(packed), self._row_type)
+        return Call(rows, {name: table[name] for name in self._inputs}, samples, pick(requests.are_json, rows))
 
     def decode_batch(self, call: Call, outputs: Tensors, sizes: Sequence[int]) -> Decoded:
         count, forms = len(call.rows), [sample.context for sample in call.samples]
@@ -132,7 +160,7 @@ class TensorCodec(Codec):
                 shaped = {name: each.reshape(len(members), *lead, *each.shape[1:]) for name, each in tensors.items()}
                 rows = TensorRows(shaped, len(members), is_json)
                 results.append((members, rows))
-                held.append((members, [size + rows.listed_bytes for size in pick(sizes, members)]))
+                held.append((members, [sizes[members[0]] + rows.listed_bytes] * len(members)))
         return Decoded(merge(count, results, None), merge(count, held, 0))
 
     def _parsed(self, input: object, is_json: bool) -> object:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import lru_cache
 from itertools import repeat
 from operator import call, ne
+from typing import cast
 
 import msgspec
 from msgspec.structs import replace
@@ -17,12 +18,13 @@ from inferstream.formats.headers import ERROR_HEADER
 from inferstream.formats.meta import check_meta
 from inferstream.formats.records import Records, source_of, without
 from inferstream.schemas.batch import Headers, Outcome, Outcomes, Requests, Row
-from inferstream.schemas.columns import attempt, where
+from inferstream.schemas.columns import attempt, translate, where
 from inferstream.schemas.config import TOPIC_NAME, Config
 from inferstream.schemas.encoding import ENCODE, UNREADABLE, decoders
 from inferstream.schemas.footprint import too_large
 from inferstream.schemas.messages import ABSENT, ErrorEvent, Failure, Rejected, Request, Result
 from inferstream.schemas.names import explain, quote
+from inferstream.schemas.tensor_rows import for_encoding
 from inferstream.schemas.units import MiB
 
 Failures = dict[int, Failure]
@@ -56,10 +58,10 @@ class NativeReplies(Format):
 
     def write(self, outcomes: Outcomes) -> Replies:
         requests = outcomes.requests
-        fields = requests.ids, repeat("ok"), requests.models, outcomes.versions, outcomes.outputs, requests.metas
-        values = list(map(call, [ENCODE[is_json] for is_json in requests.are_json], map(Result, *fields)))
-        usual = self.reply_topic
-        topics = [topic or usual for topic in requests.reply_topics]
+        outputs = for_encoding(outcomes.outputs)
+        results = map(Result, requests.ids, repeat("ok"), requests.models, outcomes.versions, outputs, requests.metas)
+        values = list(map(call, translate(requests.are_json, ENCODE.__getitem__), results))
+        topics = translate(requests.reply_topics, lambda topic: topic or self.reply_topic)
         return Replies(topics, values, requests.keys, requests.reply_partitions, requests.headers)
 
     def partial(self, outcome: Outcome, sequence: int) -> Reply:
@@ -124,7 +126,7 @@ class NativeFormat(NativeReplies):
     def _parse(self, records: Records, failures: Failures) -> tuple[list[Request], list[bool]]:
         values = records.values
         are_json = [_MEANS_JSON[value[0]] if value else True for value in values]
-        readers: list[Callable[[bytes | None], Request]] = [_READ_REQUEST[is_json] for is_json in are_json]
+        readers: list[Callable[[bytes | None], Request]] = translate(are_json, _READ_REQUEST.__getitem__)
         if max(records.sizes) > self._unchecked_bytes:
             for row in where(size > self._unchecked_bytes for size in records.sizes):
                 readers[row] = _decline
@@ -179,9 +181,8 @@ class NativeFormat(NativeReplies):
         return metas
 
     def _names_and_models(self, parsed: list[Request], failures: Failures) -> tuple[Sequence[str | None], list[str]]:
-        default = self.default_model or None
-        names = [request.model or default for request in parsed]
-        models = list(map(self._models.get, names, repeat("")))
+        names = translate([request.model for request in parsed], lambda name: name or self.default_model or None)
+        models = translate(names, lambda name: self._models.get(name, ""))
         if models == names:
             return models, models
         for row in where(map(ne, names, models)):
@@ -227,7 +228,10 @@ def _decline(value: bytes | None) -> Request:
 
 
 def _ids(parsed: list[Request], records: Records) -> list[str | int]:
-    return [records.default_id(row) if request.id is None else request.id for row, request in enumerate(parsed)]
+    ids = [request.id for request in parsed]
+    if all(ids):
+        return cast(list[str | int], ids)
+    return [records.default_id(row) if id is None else id for row, id in enumerate(ids)]
 
 
 def _follow_headers(requests: Requests, failures: Failures) -> Requests:

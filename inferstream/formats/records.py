@@ -1,6 +1,6 @@
 """What every format starts from: records as columns, with the headers that their replies may have."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,11 +13,13 @@ from inferstream.formats.headers import (
     origin_of,
 )
 from inferstream.schemas.batch import Headers, Record, Requests, Row
+from inferstream.schemas.columns import join
 from inferstream.schemas.messages import Failure, Source
 
 REQUEST_OVERHEAD = 800
 """The bytes that a request's objects and its places in columns take, beside those of its record."""
 _HEADER_OVERHEAD = 300
+_ROUGHLY_COUNTED = 4 * REQUEST_OVERHEAD
 _UNREADABLE = Failure("malformed_request", "a header's name is not UTF-8")
 
 
@@ -82,12 +84,18 @@ def without(headers: Sequence[Headers | None], names: set[str]) -> list[Headers 
 def measure(
     values: Sequence[bytes | None], keys: Sequence[bytes | None], headers: Sequence[Headers | None]
 ) -> tuple[list[int], set[str]]:
-    """The memory that each record's request takes, and the names of all their headers."""
-    sizes, names = [], set()
-    for value, key, own in zip(values, keys, headers, strict=True):
-        size = len(value or b"") + len(key or b"")
-        for name, content in own or ():
-            names.add(name)
-            size += len(name) + len(content or b"") + _HEADER_OVERHEAD
-        sizes.append(size + REQUEST_OVERHEAD)
+    """The memory that each record's request takes at most, and the names of all their headers."""
+    flat = join(filter(None, headers))
+    names = {name for name, _ in flat}
+    longest_header = _longest(names) + _longest([content for _, content in flat]) + _HEADER_OVERHEAD
+    largest = _longest(values) + _longest(keys) + _longest(headers) * longest_header + REQUEST_OVERHEAD
+    if largest <= _ROUGHLY_COUNTED:  # To count small ones as all alike takes a third of the time.
+        return [largest] * len(values), names
+    sizes = [len(value or b"") + len(key or b"") + REQUEST_OVERHEAD for value, key in zip(values, keys, strict=True)]
+    for row, own in enumerate(headers):
+        sizes[row] += sum(len(name) + len(content or b"") + _HEADER_OVERHEAD for name, content in own or ())
     return sizes, names
+
+
+def _longest(column: Iterable[Sized | None]) -> int:
+    return max(map(len, filter(None, column)), default=0)

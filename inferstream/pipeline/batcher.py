@@ -64,15 +64,25 @@ class _Queue:
         return [removed for removed, _ in parts if removed]
 
 
+class _Turn:
+    """One source's new requests: full batches, and then the rest."""
+
+    def __init__(self) -> None:
+        self.full, self.rest = _Queue(), _Queue()
+
+    def __len__(self) -> int:
+        return self.full.count + self.rest.count
+
+
 class Batcher:
     def __init__(self) -> None:
-        self._turns: dict[object, _Queue] = {}
-        """New requests by source, and those that were recalled. In the order of their turns; none is empty."""
+        self._turns: dict[object, _Turn] = {}
+        """By source, and for the requests that were recalled. In the order of their turns; none is empty."""
         self._returned, self._aside = _Queue(), _Queue()
 
     def __len__(self) -> int:
         # Other threads ask without the lock.
-        return sum([queue.count for queue in list(self._turns.values())]) + self._returned.count + self._aside.count
+        return sum(map(len, list(self._turns.values()))) + self._returned.count + self._aside.count
 
     def __iter__(self) -> Iterator[Requests]:
         return chain.from_iterable(queue.batches for queue in self._queues())
@@ -84,8 +94,14 @@ class Batcher:
     def add(self, requests: Requests, source: object) -> None:
         if requests:
             if source not in self._turns:
-                self._turns[source] = _Queue()
-            self._turns[source].add(requests)
+                self._turns[source] = _Turn()
+            self._turns[source].rest.add(requests)
+
+    def cut(self, source: object, count: int, prepare: Callable[[Requests], Requests]) -> None:
+        """Makes the full batches of `source` now, on the thread that has their objects in its cache."""
+        turn = self._turns.get(source)
+        while turn and len(turn.rest) >= count:
+            turn.full.add(prepare(turn.rest.take(count)))
 
     def is_filling(self, count: int) -> bool:
         """Whether all that waits is new, from one source, and less than a batch."""
@@ -107,20 +123,21 @@ class Batcher:
         """Takes up to `count`, and at least one, that can be worked on in `room` bytes; says how many they need."""
         if self._returned or not self._turns:
             return self._returned.take_fitting(count, room, bytes_each)
-        turn = next(iter(self._turns)) if may_start_new else _RECALLED
-        queue = self._turns.pop(turn, None) or _Queue()
-        taken = queue.take_fitting(count, room, bytes_each)
-        if queue:
-            self._turns[turn] = queue
+        source = next(iter(self._turns)) if may_start_new else _RECALLED
+        turn = self._turns.pop(source, None) or _Turn()
+        taken = (turn.full or turn.rest).take_fitting(count, room, bytes_each)
+        if turn:
+            self._turns[source] = turn
         return taken
 
     def remove(self, selector: Selector) -> Requests:
         removed = [requests for queue in self._queues() for requests in queue.remove(selector)]
-        self._turns = {turn: queue for turn, queue in self._turns.items() if queue}
+        self._turns = {source: turn for source, turn in self._turns.items() if turn}
         return Requests.join(removed)
 
     def _queues(self) -> list[_Queue]:
-        return [self._returned, self._aside, *self._turns.values()]
+        new = [queue for turn in self._turns.values() for queue in (turn.full, turn.rest)]
+        return [self._returned, self._aside, *new]
 
 
 def everyone(requests: Requests) -> Sequence[bool]:

@@ -15,7 +15,7 @@ from inferstream.pipeline.faults import Health, Wait
 from inferstream.pipeline.replica import Replica
 from inferstream.pipeline.results import Results, Served
 from inferstream.pipeline.slot import Abandoned, Slot
-from inferstream.schemas.batch import NO_REQUESTS, Outcomes, Requests
+from inferstream.schemas.batch import NO_REQUESTS, Outcomes, Requests, Sink
 from inferstream.schemas.columns import where
 from inferstream.schemas.footprint import COPIES
 from inferstream.schemas.messages import Failure
@@ -48,7 +48,7 @@ class Shared(NamedTuple):
 
 
 class Lane:
-    """`dispatch` and `is_stocked` need the lock. The other methods take it themselves."""
+    """`add`, `dispatch` and `is_stocked` need the lock. The other methods take it themselves."""
 
     def __init__(self, name: str, model: str, config: ModelConfig, replicas: list[Replica], shared: Shared) -> None:
         self.name, self.model, self.replicas = name, model, replicas
@@ -90,6 +90,13 @@ class Lane:
     def is_stocked(self) -> bool:
         """Whether more requests would make it no faster."""
         return len(self.waiting) - self.waiting.aside >= self._stock or self._budget.requests.room(self.model) <= 0
+
+    def add(self, requests: Requests, sink: Sink) -> None:
+        self.waiting.add(requests, sink)
+        codec = next((replica.codec for replica in self.replicas if not replica.problem), None)
+        if codec and codec.can_prepare:
+            self.waiting.cut(sink, codec.window, codec.prepare)
+        self.dispatch()
 
     def dispatch(self) -> None:
         """Starts a batch on each free slot for which there are requests and memory."""

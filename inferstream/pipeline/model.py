@@ -12,7 +12,7 @@ from inferstream.pipeline.lane import Lane, Shared
 from inferstream.pipeline.replica import Replica
 from inferstream.pipeline.witness import Witness
 from inferstream.schemas.batch import Outcomes, Requests, Sink, Version
-from inferstream.schemas.columns import Rows, groups, pick
+from inferstream.schemas.columns import Rows, groups, pick, translate
 from inferstream.schemas.config import Config
 from inferstream.schemas.messages import Failure, Rejected
 from inferstream.schemas.names import quote
@@ -55,8 +55,7 @@ class Model:
         for lane, rows in self._by_lane(requests.versions).items():
             if not lane.waiting and lane.is_failing and lane not in self.configured:
                 self._shared.spawn(self.sort)
-            lane.waiting.add(requests.take(rows), sink)
-            lane.dispatch()
+            lane.add(requests.take(rows), sink)
 
     def sort(self) -> None:
         """Opens lanes for the versions that requests name, and fails the requests for those that Triton lacks."""
@@ -77,10 +76,7 @@ class Model:
             lane.dispatch()
 
     def _by_lane(self, versions: Sequence[Version]) -> dict[Lane, Rows]:
-        lanes = {version: self.lane_for(version) for version in set(versions)}
-        if len(lanes) == 1:
-            return {lanes[versions[0]]: range(len(versions))}
-        return groups([lanes[version] for version in versions])
+        return groups(translate(versions, self.lane_for))
 
     def _sort_waiting(self) -> bool:
         """Returns whether Triton answered. Its answer may be out of date for a request that came after the question."""

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from operator import attrgetter
 
 from inferstream.codecs import check_config
 from inferstream.errors import SetupError
@@ -15,7 +16,7 @@ from inferstream.pipeline.lane import Lane, Shared
 from inferstream.pipeline.model import Model
 from inferstream.pipeline.outages import Outages
 from inferstream.schemas.batch import Outcome, Outcomes, Requests, Sink, Ticket
-from inferstream.schemas.columns import groups, pick
+from inferstream.schemas.columns import groups, pick, translate
 from inferstream.schemas.config import Config
 from inferstream.schemas.footprint import COPIES, largest_request
 from inferstream.telemetry import watchdog
@@ -131,22 +132,18 @@ class Pipeline:
                 self._drop(Outcomes.unserved(dropped, [None] * len(dropped)))
         self._fetcher.withdraw(condition, self._drop)
 
-    def has_room(self, model: str, *, ample: bool = False, wait: float = 0) -> bool:
-        """Whether `model` may be given more, or with `ample` a good deal more, after at most `wait` seconds."""
+    def has_room(self, model: str, *, ample: bool = False) -> bool:
+        """Whether `model` may be given more, or with `ample` a good deal more."""
         pool = self.budget.requests
         with self._lock:
-            return self._lock.wait_for(lambda: pool.room(model) > (pool.held[model] // 3 if ample else 0), wait)
+            return pool.room(model) > (pool.held[model] // 3 if ample else 0)
 
-    def wait_for_demand(self) -> None:
-        """Holds a source back while more requests would help no model, or only take the interpreter from the lanes.
-
-        Not for long: it must also find the bad requests and the deadlines that lie behind a slow model.
-        """
-        models, lanes = self.models.values(), self.lanes.values()
+    def has_demand(self) -> bool:
+        """Whether more requests would help some model, rather than only take the interpreter from the lanes."""
         with self._lock:
-            self._lock.wait_for(lambda: not all(model.is_stocked for model in models), 0.25)
-            if len(self._gathering) > 1:
-                self._lock.wait_for(lambda: all(not lane.busy or lane.is_stocked for lane in lanes), 0.05)
+            if len(self._gathering) > 1 and any(lane.busy and not lane.is_stocked for lane in self.lanes.values()):
+                return False
+            return not all(model.is_stocked for model in self.models.values())
 
     def drain(self, timeout: float) -> None:
         """Starts no more batches, and waits for those under way."""
@@ -207,8 +204,7 @@ class Pipeline:
 
     def _settle(self, outcomes: Outcomes) -> None:
         self._content_budget.drop(outcomes.requests)
-        for sink, rows in groups([ticket and ticket.sink for ticket in outcomes.requests.tickets]).items():
-            assert sink
+        for sink, rows in groups(translate(outcomes.requests.tickets, attrgetter("sink"))).items():
             sink.finished(outcomes.take(rows))
 
     def _resume(self, request: Requests) -> None:

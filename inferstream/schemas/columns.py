@@ -32,6 +32,14 @@ def where(column: Iterable[object]) -> list[int]:
     return list(compress(count(), column))
 
 
+def translate(column: Sequence[K], function: Callable[[K], T]) -> list[T]:
+    """`map` as a list, for a column of few distinct items. It calls `function` once for each."""
+    if _is_uniform(column):
+        return [function(column[0])] * len(column)
+    translations = {item: function(item) for item in set(column)}
+    return list(map(translations.__getitem__, column))
+
+
 def pick(column: Sequence[T], rows: Rows) -> Sequence[T]:
     """The items at `rows`."""
     if isinstance(rows, range):

@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 from confluent_kafka import KafkaError, Message, TopicPartition
@@ -23,7 +24,7 @@ from inferstream.formats.base import Format, Replies, Reply
 from inferstream.formats.dead_letter import dead_letter
 from inferstream.formats.records import source_of
 from inferstream.schemas.batch import Outcome, Outcomes
-from inferstream.schemas.columns import runs
+from inferstream.schemas.columns import runs, translate
 from inferstream.schemas.encoding import encoding_output
 from inferstream.schemas.messages import Failure, Rejected, Source
 from inferstream.schemas.names import quote
@@ -37,7 +38,7 @@ from inferstream.streams.topics import FRAMING, Topics, record_size
 
 log = logging.getLogger(__name__)
 
-_ROWS_AT_ONCE, _BYTES_AT_ONCE = 256, MiB
+_ROWS_AT_ONCE, _BYTES_AT_ONCE = 1024, 2 * MiB
 """So many results are encoded before any is produced."""
 _DROPPED = (KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT, KafkaError._DESTROY)
 """By the producer itself. The last is for a record that was on its way when it learnt that the topic is gone."""
@@ -54,8 +55,8 @@ class _Bounce(NamedTuple):
 class _Allowed(NamedTuple):
     """What a topic is sure to take: records below `size` bytes, on fewer than `partitions`."""
 
-    size: int = 0
-    partitions: int = 0
+    size: int
+    partitions: int
 
 
 class KafkaDestination(Destination):
@@ -143,7 +144,7 @@ class KafkaDestination(Destination):
 
     def _send_all(self, outcomes: Outcomes, usable: Mapping[str, _Allowed]) -> list[Failure | None]:
         """Returns each one's final failure, if any. So do the methods that it calls."""
-        formats: list[Format | None] = [ticket.format for ticket in tickets_of(outcomes.requests)]
+        formats: list[Format | None] = translate(tickets_of(outcomes.requests), attrgetter("format"))
         if any(outcomes.failures):
             formats = [None if failure else format for format, failure in zip(formats, outcomes.failures, strict=True)]
         largest = max(outcomes.sizes) + max(outcomes.requests.sizes)
@@ -177,15 +178,18 @@ class KafkaDestination(Destination):
 
     def _are_sure(self, outcomes: Outcomes, replies: Replies, usable: Mapping[str, _Allowed]) -> list[bool]:
         """Whether each reply is sure to pass, as far as can be known."""
-        allowed = {topic: usable.get(topic, _Allowed()) for topic in set(replies.topics)}
         # A request's size is more than its key and headers take.
         largest = max(map(len, filter(None, replies.values)), default=0) + max(outcomes.requests.sizes)
-        last_partition = max(replies.partitions)
-        sure = {topic: largest < size and last_partition < partitions for topic, (size, partitions) in allowed.items()}
+        last_partition = max(set(replies.partitions))
+
+        def takes_all(topic: str) -> bool:
+            return topic in usable and largest < usable[topic].size and last_partition < usable[topic].partitions
+
+        sure = translate(replies.topics, takes_all)
         if not self._suspects:
-            return list(map(sure.__getitem__, replies.topics))
-        pairs = zip(replies.topics, outcomes.requests.ids, strict=True)
-        return [sure[topic] and not self._suspects.includes(topic, id) for topic, id in pairs]
+            return sure
+        suspects = map(self._suspects.includes, replies.topics, outcomes.requests.ids)
+        return [is_sure and not is_suspect for is_sure, is_suspect in zip(sure, suspects, strict=True)]
 
     def _send_error(self, outcome: Outcome) -> Failure:
         """Sends the error event and the dead letter of an outcome with a failure."""

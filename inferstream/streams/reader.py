@@ -33,8 +33,11 @@ class Bookkeeper(Sink, Protocol):
     def admit(self, partition: Partition, position: int, tracks: Sequence[Requests]) -> None:
         """Takes what was read up to `position`, a batch for each track, before any of it can finish."""
 
-    def wait_until_idle(self, timeout: float) -> None:
-        """Waits until it has written what is finished, so that requests do not pile up."""
+    def catch_up(self, may_read: Callable[[], bool], timeout: float) -> None:
+        """Writes on the caller's thread until all that is finished is written and `may_read` holds."""
+
+    def carry_on(self) -> None:
+        """Says that the caller of `catch_up` is about to wait, so that it must write on its own thread."""
 
     def restart(self, partition: Partition, offset: int | None) -> None:
         """Reads a partition anew if its topic was created again; else from `offset`, if its log was cut back."""
@@ -80,9 +83,12 @@ class Reader:
             if self._known_moves != self._watch.moves:
                 self._known_moves = self._watch.moves
                 self._fetcher.renew()
-            self._pipeline.wait_for_demand()
-            self._writer.wait_until_idle(0.05)
-            messages = self._fetcher.read(0.05)
+            # Not for long: bad requests and deadlines may lie behind a slow model.
+            writer.catch_up(self._pipeline.has_demand, 0.25)
+            messages = self._fetcher.read(0)
+            if not messages:
+                writer.carry_on()
+                messages = self._fetcher.read(0.05)
             if messages:
                 self._watch.confirm(self._started_at - _QUICKEST_RECREATION_SECONDS)
             self._check_ids()
@@ -90,6 +96,7 @@ class Reader:
             self._sort(messages)
             if messages:
                 metrics.spent("read", time.perf_counter() - began)
+        writer.carry_on()
         self._lookahead.close()
         self._fetcher.close()
 
@@ -149,8 +156,11 @@ class Reader:
             self._pause(partition, lambda: time.monotonic() > retry_at)
             return []
         for model in {track.requests.models[0] for track in tracks}:
+            has_room = partial(self._pipeline.has_room, model)
             # To pause throws away what was fetched ahead, so a model that is just about to make room is given a moment.
-            if not self._pipeline.has_room(model, wait=0 if self._paused else 0.05):
+            if not (self._paused or has_room()):
+                self._writer.catch_up(has_room, 0.05)
+            if not has_room():
                 self._full[partition] = model
                 self._pause(partition, partial(self._pipeline.has_room, model, ample=True))
                 return []

@@ -1,7 +1,11 @@
-"""The thread that writes replies and commits offsets.
+"""Writes replies and commits offsets.
 
-It alone touches the ledgers, the producer and the group. So whenever it is between two events, the ledgers say exactly
-what has been produced, and a commit is: flush, take checkpoints, commit them.
+Only the thread that has the writer's turn touches the ledgers, the producer and the group. So between two events the
+ledgers say exactly what has been produced, and a commit is: flush, take checkpoints, commit them.
+
+The writer has a thread of its own, so that a reply leaves at once while the reader waits for records. While there is a
+backlog, the reader takes its turns instead. Two threads that share the interpreter would share no cache, and each
+would run a third slower.
 """
 
 import logging
@@ -9,7 +13,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial as bind
 from queue import Empty, SimpleQueue
 
@@ -42,7 +46,7 @@ _MOST_LASTING_REWINDS = 10
 
 
 class Writer:
-    """Its public methods, but for `run`, may be called from any thread; they only leave an event for it."""
+    """Any thread may call its public methods. All but `run` and `catch_up` only leave an event for it."""
 
     def __init__(
         self,
@@ -67,11 +71,15 @@ class Writer:
         self._deleted_ids: set[int | None] = {None}
         self._rewinds = self._lasting_rewinds = 0
         """Since a reply was last committed."""
-        self._is_idle = threading.Event()
+        self._turn = threading.Lock()
+        self._is_alone = threading.Event()
+        """Whether the reader has left the turns to the writer's own thread."""
+        self._is_alone.set()
+        self._poll_at = self._commit_at = 0.0
         self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._admitted: deque[tuple[Partition, int, Sequence[Requests]]] = deque()
         """No reason to wake the writer, which enters them in the ledgers before its next event."""
-        self._is_stopping = self._has_news = self._has_answered = False
+        self._is_busy = self._is_stopping = self._has_news = self._has_answered = False
 
     def admit(self, partition: Partition, position: int, tracks: Sequence[Requests]) -> None:
         self._admitted.append((partition, position, tracks))
@@ -85,52 +93,75 @@ class Writer:
     def restart(self, partition: Partition, offset: int | None) -> None:
         self._events.put(bind(self._restart, partition, offset))
 
-    def wait_until_idle(self, timeout: float) -> None:
-        self._is_idle.wait(timeout)
+    def catch_up(self, may_read: Callable[[], bool], timeout: float) -> None:
+        if self._events.empty() and not self._is_busy and may_read():
+            return
+        give_up_at = time.monotonic() + timeout
+        self._is_alone.clear()
+        if not self._turn.acquire(timeout=timeout):
+            return
+        try:
+            while not (self._is_stopping or time.monotonic() > give_up_at or (self._events.empty() and may_read())):
+                self._step(_POLL_SECONDS)
+        finally:
+            self._turn.release()
+
+    def carry_on(self) -> None:
+        self._is_alone.set()
 
     def stop(self) -> None:
         """Makes `run` write and commit what has finished so far, leave the group and return."""
         self._events.put(bind(setattr, self, "_is_stopping", True))
 
     def run(self) -> None:
-        self.group.join(self._routes)
-        poll_at = commit_at = 0.0
+        with self._turn:
+            self.group.join(self._routes)
         while not self._is_stopping:
+            is_alone = self._is_alone.wait(_POLL_SECONDS)  # The reader may be held up, as by a slow transform.
             watchdog.beat()
-            with self._rewinding():
-                event = self._next_event()
-                self._enter_admitted()
-                if event:
-                    self._has_news = True
-                    event()
-                if self._events.empty():
-                    self._destination.hurry()
-                if (now := time.monotonic()) >= poll_at:
-                    poll_at = now + _POLL_SECONDS
-                    self._poll_group()
-                if now >= commit_at and (self._has_news or self.group.unsure):
-                    self._commit(wait=False)
-                    commit_at = time.monotonic() + self._destination.commit_seconds
-        self._revoke(list(self.partitions), False)
-        self.has_finished.set()
-        self.group.leave()
-        self._destination.close()
+            if self._turn.acquire(timeout=_POLL_SECONDS if is_alone else 0):
+                try:
+                    self._step(_POLL_SECONDS if is_alone else 0)
+                finally:
+                    self._turn.release()
+        with self._turn:
+            self._revoke(list(self.partitions), False)
+            self.has_finished.set()
+            self.group.leave()
+            self._destination.close()
+
+    def _step(self, timeout: float) -> None:
+        """Handles the events that are there, or the first to come within `timeout`, and then what else is due."""
+        watchdog.beat()
+        with self._rewinding():
+            with suppress(Empty):
+                self._handle(self._events.get(timeout=timeout))
+                give_up_at = time.monotonic() + _POLL_SECONDS
+                while time.monotonic() < give_up_at:
+                    self._handle(self._events.get_nowait())
+            self._enter_admitted()
+            self._destination.hurry()
+            now = time.monotonic()
+            if now >= self._poll_at:
+                self._poll_at = now + _POLL_SECONDS
+                self._poll_group()
+            if now >= self._commit_at and (self._has_news or self.group.unsure):
+                self._commit(wait=False)
+                self._commit_at = time.monotonic() + self._destination.commit_seconds
+
+    def _handle(self, event: Callable[[], None]) -> None:
+        self._is_busy = self._has_news = True
+        try:
+            self._enter_admitted()
+            event()
+        finally:
+            self._is_busy = False
 
     def _poll_group(self) -> None:
         if self._known_moves != self._watch.moves:
             self._known_moves = self._watch.moves
             self.group.start_over()
         self.group.poll()
-
-    def _next_event(self) -> Callable[[], None] | None:
-        if self._events.empty():
-            self._is_idle.set()
-        try:
-            event = self._events.get(timeout=_POLL_SECONDS)
-        except Empty:
-            return None
-        self._is_idle.clear()
-        return event
 
     def _enter_admitted(self) -> None:
         while self._admitted:
@@ -171,7 +202,6 @@ class Writer:
 
     def _commit(self, *, wait: bool) -> None:
         began, self._has_news = time.perf_counter(), False
-        self._is_idle.set()  # From here it mostly waits for the broker.
         self._destination.flush()
         checkpoints = {key: partition.ledger.checkpoint() for key, partition in self.partitions.items()}
         # The offsets of a deleted topic would be refused, and a transaction with them.
