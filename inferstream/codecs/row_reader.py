@@ -6,15 +6,16 @@ from functools import partial
 from itertools import chain
 from math import prod
 from operator import attrgetter, call
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import msgspec
+import numpy as np
 from msgspec import Meta, Raw
 
-from inferstream.schemas.columns import attempt, groups, merge, pick
+from inferstream.schemas.columns import attempt, groups, merge, pick, translate, where
 from inferstream.schemas.encoding import decoders
 from inferstream.schemas.signature import Shape, TensorSpec
-from inferstream.schemas.tensor import DTYPES
+from inferstream.schemas.tensor import DTYPES, PackedInput
 
 PACKABLE = {name: dtype.char for name, dtype in DTYPES.items() if dtype.kind in "iuf"} | {"INT64": "q", "UINT64": "Q"}
 """The datatypes that `struct` can pack, with its code for each."""
@@ -34,22 +35,39 @@ class RowReader:
         schema = msgspec.defstruct("Input", types, rename=fields, forbid_unknown_fields=True, gc=False)
         self._decode, self._convert = decoders(schema), partial(msgspec.convert, type=schema)
         self._get = attrgetter(*fields)
+        self._sole = (names[0], specs[0].datatype, shapes[0]) if len(specs) == 1 else None
         packers = list(map(_packer, specs, shapes))
         self._pack = packers[0] if len(packers) == 1 else lambda tensors: b"".join(map(call, packers, tensors))
 
     def pack(self, inputs: Sequence[object], are_json: Sequence[bool]) -> Sequence[bytes]:
         """The bytes of each input's tensors, one after another, or none if it has another form."""
-        kinds = are_json if set(map(type, inputs)) == {Raw} else list(map(_kind, inputs, are_json))
         parts = []
-        for kind, rows in groups(kinds).items():
+        for kind, rows in groups(list(map(type, inputs))).items():
+            own = pick(inputs, rows)
+            if kind is PackedInput:
+                parts.append((rows, self._repack(cast(Sequence[PackedInput], own))))
+                continue
+            decoders = translate(pick(are_json, rows), self._decode.__getitem__)
+            parsed = map(call, decoders, own) if kind is Raw else map(self._convert, own)
             # Each is packed as soon as it is parsed, which frees its numbers while they are still in the CPU's cache.
-            tensors = map(self._get, map(self._convert if kind is None else self._decode[kind], pick(inputs, rows)))
-            parts.append((rows, attempt(self._pack, tensors, mend=lambda row, error: b"")))
+            parts.append((rows, attempt(self._pack, map(self._get, parsed), mend=lambda row, error: b"")))
         return merge(len(inputs), parts, b"")
 
-
-def _kind(input: object, is_json: bool) -> bool | None:
-    return is_json if type(input) is Raw else None
+    def _repack(self, inputs: Sequence[PackedInput]) -> list[bytes]:
+        if not self._sole:
+            return [b""] * len(inputs)
+        name, datatype, shape = self._sole
+        dtype, plain = DTYPES[datatype], (name, None, shape)
+        size = prod(shape) * dtype.itemsize
+        packed = [each.data if each.form == self._sole and len(each.data) == size else b"" for each in inputs]
+        lists = where([each.form == plain for each in inputs]) if dtype.kind == "f" and not all(packed) else []
+        if lists:
+            with np.errstate(over="ignore"):
+                table = np.frombuffer(b"".join([inputs[row].data for row in lists]), DTYPES["FP64"]).astype(dtype)
+            are_too_large = np.isinf(table).reshape(len(lists), -1).any(1).tolist()
+            for row, data, is_too_large in zip(lists, table.view(f"V{size}").tolist(), are_too_large, strict=True):
+                packed[row] = b"" if is_too_large else data
+        return packed
 
 
 def _tensor_type(spec: TensorSpec, shape: Shape) -> Any:

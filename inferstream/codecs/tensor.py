@@ -19,7 +19,7 @@ from inferstream.schemas.messages import Rejected
 from inferstream.schemas.model_config import ModelConfig
 from inferstream.schemas.names import unknown
 from inferstream.schemas.signature import Signature, TensorSpec
-from inferstream.schemas.tensor import DTYPES, Array, read_tensor
+from inferstream.schemas.tensor import DTYPES, Array, PackedInput, read_tensor
 from inferstream.schemas.tensor_rows import TensorRows
 
 SOLE_INPUT = ""
@@ -164,7 +164,13 @@ class TensorCodec(Codec):
         return Decoded(merge(count, results, None), merge(count, held, 0))
 
     def _parsed(self, input: object, is_json: bool) -> object:
-        return input  # `read_tensor` takes arrays too.
+        if not isinstance(input, PackedInput):
+            return input  # `read_tensor` takes arrays too.
+        name, datatype, _ = input.form
+        is_rounded = datatype is None and name in self._inputs and "INT" in self._inputs[name].datatype
+        if is_rounded and (np.abs(np.frombuffer(input.data)) >= 2**53).any():
+            raise ValueError("the model now takes integers, and these were read as floats; restart the worker")
+        return input.unpack()
 
     def _fit(self, tensor: Array, spec: TensorSpec) -> tuple[Array, int | None]:
         """Returns the tensor and its number of rows, which is None for a single sample."""

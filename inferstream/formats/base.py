@@ -15,6 +15,8 @@ from inferstream.schemas.names import unknown
 from inferstream.schemas.signature import Signature
 from inferstream.schemas.units import KiB
 
+NO_ID = "(none)"
+"""For a template. A request that keeps this very object gets its default id."""
 _LARGE_OUTPUT = 64 * KiB
 
 
@@ -161,6 +163,8 @@ def read_each(records: Records, template: Row, fill: Callable[[Row, Records, int
                 settled[len(requests)] = None
         except Rejected as rejection:
             settled[len(requests)] = rejection.failure
+        if request.id is NO_ID:
+            request.id = records.default_id(row)
         if row in unreadable:
             settled[len(requests)] = unreadable[row]
         requests.append(request)
@@ -178,6 +182,7 @@ def checked_value(value: bytes | None, limits: Limits) -> bytes:
 
 def convertible_value(value: bytes | None, limits: Limits) -> bytes:
     """`checked_value`, for a format that makes a copy of what the value holds."""
-    value = checked_value(value, limits)
-    check_size("converting the request", 2 * len(value), limits)
+    if not value or len(value) > limits.record or 4 * len(value) > limits.memory:
+        value = checked_value(value, limits)
+        check_size("converting the request", 2 * len(value), limits)
     return value

@@ -26,8 +26,6 @@ def harmless_bytes(limits: Limits) -> int:
 
 def check_protobuf_size(data: bytes, descriptor: Any, limits: Limits) -> None:
     """Raises `Rejected` for a message with too many values. Bytes that are no message are left to the parser."""
-    if len(data) <= harmless_bytes(limits):
-        return
     at, size, inside = 0, 0, [(descriptor.fields_by_number, len(data))]
     with suppress(IndexError):
         while at < len(data):

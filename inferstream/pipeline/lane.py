@@ -48,7 +48,7 @@ class Shared(NamedTuple):
 
 
 class Lane:
-    """`add`, `dispatch` and `is_stocked` need the lock. The other methods take it themselves."""
+    """`add` and `dispatch` need the lock. The other methods take it themselves, if they need it."""
 
     def __init__(self, name: str, model: str, config: ModelConfig, replicas: list[Replica], shared: Shared) -> None:
         self.name, self.model, self.replicas = name, model, replicas

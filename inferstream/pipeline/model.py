@@ -44,7 +44,6 @@ class Model:
 
     @property
     def is_stocked(self) -> bool:
-        """Needs the lock."""
         return any(lane.is_stocked for lane in self.lanes if lane is self.default or not lane.is_failing)
 
     def lane_for(self, version: Version) -> Lane:

@@ -135,15 +135,13 @@ class Pipeline:
     def has_room(self, model: str, *, ample: bool = False) -> bool:
         """Whether `model` may be given more, or with `ample` a good deal more."""
         pool = self.budget.requests
-        with self._lock:
-            return pool.room(model) > (pool.held[model] // 3 if ample else 0)
+        return pool.room(model) > (pool.held[model] // 3 if ample else 0)
 
     def has_demand(self) -> bool:
         """Whether more requests would help some model, rather than only take the interpreter from the lanes."""
-        with self._lock:
-            if len(self._gathering) > 1 and any(lane.busy and not lane.is_stocked for lane in self.lanes.values()):
-                return False
-            return not all(model.is_stocked for model in self.models.values())
+        if len(self._gathering) > 1 and any(lane.busy and not lane.is_stocked for lane in self.lanes.values()):
+            return False
+        return not all(model.is_stocked for model in self.models.values())
 
     def drain(self, timeout: float) -> None:
         """Starts no more batches, and waits for those under way."""

@@ -7,7 +7,7 @@ must wait does not keep the rest of its batch in memory.
 from collections.abc import Iterator, Sequence
 from enum import Enum
 from math import inf
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Protocol
 
 from msgspec import Raw, Struct
@@ -103,6 +103,9 @@ class Row(Struct, gc=False):
     content: Content | None = None
 
 
+_FIELDS = list(map(attrgetter, Row.__struct_fields__))
+
+
 class Requests(Struct, frozen=True, eq=False, gc=False):
     """A column for each field of `Row`."""
 
@@ -127,7 +130,7 @@ class Requests(Struct, frozen=True, eq=False, gc=False):
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> "Requests":
-        return cls(*zip(*map(astuple, rows), strict=True)) if rows else NO_REQUESTS
+        return cls(*[tuple(map(get, rows)) for get in _FIELDS])
 
     @classmethod
     def repeat(cls, row: Row, count: int) -> "Requests":

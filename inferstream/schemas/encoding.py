@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from inferstream.schemas.messages import Rejected
-from inferstream.schemas.tensor import write_tensor
+from inferstream.schemas.tensor import PackedInput, write_tensor
 
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 """What a decoder raises for bytes that are not what it expects."""
@@ -38,6 +38,7 @@ ENCODE = (
 
 def as_parsed(value: object, *, is_json: bool) -> object:
     """What `value` would be after it was written and parsed, except that a tuple stays one."""
+    value = value.unpack() if isinstance(value, PackedInput) else value
     kept = () if is_json else (bytes, bytearray, memoryview, datetime)
     return msgspec.to_builtins(value, builtin_types=kept, enc_hook=partial(_from_numpy, is_json=is_json))
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from inferstream.schemas.config import Limits
 from inferstream.schemas.messages import Rejected
-from inferstream.schemas.tensor import DTYPES, Binary, Tensor
+from inferstream.schemas.tensor import DTYPES, Binary, PackedInput, Tensor
 from inferstream.schemas.units import MiB
 
 VALUE_BYTES = 64
@@ -80,6 +80,8 @@ def check_output_size(output: Any, is_json: bool, limits: Limits) -> None:
 
 def size_of(value: object) -> int:
     """About the memory that a parsed value holds. A list that begins with a number is taken to hold only numbers."""
+    if isinstance(value, PackedInput):
+        return 2 * VALUE_BYTES + len(value.data)
     if isinstance(value, str | Binary):
         return VALUE_BYTES + len(value)
     if isinstance(value, list | tuple):

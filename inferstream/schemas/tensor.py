@@ -38,6 +38,21 @@ class Tensor(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     data: Any
 
 
+class PackedInput(msgspec.Struct, gc=False):
+    """A parsed input that is one tensor of numbers. It waits as bytes, which is quicker than as an object for each."""
+
+    form: tuple[str, str | None, tuple[int, ...]]
+    """Its name, datatype and shape. With no datatype it is a plain list, held as FP64, for a model that takes floats."""
+    data: bytes
+
+    def unpack(self) -> dict[str, object]:
+        """The input as a request would give it."""
+        name, datatype, shape = self.form
+        if datatype is None:
+            return {name: np.frombuffer(self.data, DTYPES["FP64"]).tolist()}
+        return {name: {"datatype": datatype, "shape": shape, "data": self.data}}
+
+
 def write_tensor(array: Array, is_json: bool) -> Tensor:
     """In JSON a BYTES element is text, or `{"base64": ...}` where it is not UTF-8."""
     if array.dtype.kind in "OSUT":

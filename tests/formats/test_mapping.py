@@ -65,8 +65,8 @@ def test_each_event_of_a_batch_gives_its_own_numbers_or_fails_alone(kind, events
         if bad := [name for name in "ab" if not isinstance(event.get(name), int | float)]:
             assert f"the field '{bad[0]}'" in found.failure.message
         else:
-            numbers = found.request.input["x"]
-            assert [(type(n), n) for n in numbers] == [(type(n + 0), n + 0) for n in (event["a"], event["b"])]
+            (numbers,) = found.request.input.unpack().values()
+            assert numbers == [float(event["a"]), float(event["b"])]
 
 
 def test_the_manuals_source_and_transform():
@@ -220,3 +220,22 @@ def test_a_lone_feature_may_be_null_but_not_absent(kind):
     assert input_of(source, dumps({"after": {"a": None}})) == {"x": [7]}
     for after in None, {}:
         assert "none of its features" in read(source, dumps({"after": after})).failure.message
+
+
+@pytest.mark.parametrize(
+    ("datatype", "numbers", "expected"),
+    [
+        ("FP16", [0.5, 3], [0.5, 3]),
+        ("FP16", [0.5, 1e9], "FP16 cannot hold"),
+        ("INT64", [1, 2], [1, 2]),
+        ("INT64", [1, 2.5], "whole numbers"),
+        ("INT64", [1, 2**53 + 1], "restart the worker"),
+    ],
+)
+def test_numbers_keep_their_values_if_the_model_is_replaced_by_one_of_another_datatype(datatype, numbers, expected):
+    source = make_source()
+    source.check({"m": Signature((TensorSpec("x", "FP32", (2,)),), (), 8)})
+    requests = [read(source, dict(zip("ab", each, strict=True))).request for each in ([7, 8], numbers)]
+    other, reply = run(codec_for(f"x {datatype} 2 -> y {datatype} 2"), lambda x: x, *requests)
+    assert other["y"]["data"] == [7, 8]
+    assert expected in reply.message if isinstance(expected, str) else reply["y"]["data"] == expected

@@ -12,7 +12,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 
-from inferstream.formats.base import Format, Reading, Replies, Reply, convertible_value, read_each
+from inferstream.formats.base import NO_ID, Format, Reading, Replies, Reply, convertible_value, read_each
 from inferstream.formats.headers import ERROR_HEADER
 from inferstream.formats.parse_size import check_protobuf_size, harmless_bytes
 from inferstream.formats.peers.open_inference import MAX_TENSORS, WireTensor, fill, read_json, tensors_of, write_json
@@ -20,12 +20,12 @@ from inferstream.formats.records import Records
 from inferstream.schemas.batch import Headers, Outcomes, Row
 from inferstream.schemas.config import Config, Limits
 from inferstream.schemas.encoding import protobuf_head
-from inferstream.schemas.footprint import VALUE_BYTES, check_size
+from inferstream.schemas.footprint import LISTED_BYTES, VALUE_BYTES, check_size
 from inferstream.schemas.messages import Failure, Rejected
 from inferstream.schemas.names import quote, unknown
 from inferstream.schemas.signature import Shape
 from inferstream.schemas.source_config import SeldonConfig
-from inferstream.schemas.tensor import DTYPES, join_elements, split_elements
+from inferstream.schemas.tensor import DTYPES, PackedInput, join_elements, split_elements
 
 _TYPE_HEADER = "seldon-infer-type"
 _PROTOBUF_TYPES: dict[str, list[Any]] = {
@@ -60,6 +60,7 @@ class SeldonFormat(Format):
         self.name, self._model = "seldon", model
         self._outputs, self._errors, self._contents = settings.outputs(model), settings.errors, settings.contents
         self.topics = {self._outputs, self._errors, config.topics.dead_letters}
+        self._harmless_bytes = harmless_bytes(config.limits)
         self._frame = b"" if settings.schema_id is None else _FRAME.pack(settings.schema_id)
 
     @property
@@ -69,7 +70,9 @@ class SeldonFormat(Format):
     def read(self, records: Records) -> Reading:
         first = records.records[0]
         partition = -1 if first is None else first.partition()
-        return read_each(records, Row(name=self._model, model=self._model, reply_partition=partition), self._fill)
+        return read_each(
+            records, Row(NO_ID, name=self._model, model=self._model, reply_partition=partition), self._fill
+        )
 
     def write(self, outcomes: Outcomes) -> Replies:
         requests = outcomes.requests
@@ -95,10 +98,7 @@ class SeldonFormat(Format):
             yield Reply(topic, code, None, partition, markers)
 
     def _fill(self, request: Row, records: Records, row: int) -> bool:
-        try:
-            self._parse(request, convertible_value(records.values[row], self.config.limits))
-        finally:
-            request.id = request.id or records.default_id(row)
+        self._parse(request, convertible_value(records.values[row], self.config.limits))
         return True
 
     def _parse(self, request: Row, value: bytes) -> None:
@@ -111,7 +111,8 @@ class SeldonFormat(Format):
         for message_type in _PROTOBUF_TYPES[kind]:
             if value.startswith(b"{"):  # In protobuf it would open a group, which these messages do not have.
                 break
-            check_protobuf_size(value, message_type.DESCRIPTOR, limits)
+            if len(value) > self._harmless_bytes:
+                check_protobuf_size(value, message_type.DESCRIPTOR, limits)
             try:
                 if _read_protobuf(request, message_type.FromString(value), limits):
                     return
@@ -161,9 +162,15 @@ def _read_protobuf(request: Row, message: Any, limits: Limits) -> bool:
         raise Rejected("too_large", f"the request names more than {MAX_TENSORS} tensors")
     if not tensors or not (raw or any(tensor.HasField("contents") for tensor in tensors[:])):
         return False
-    request.is_json, request.id = False, message.id
+    request.is_json, request.id = False, message.id or request.id
     if raw and len(raw) != len(tensors):
         raise Rejected("malformed_request", f"the request has {len(tensors)} tensors but raw contents for {len(raw)}")
+    first = tensors[0]
+    if len(raw) == 1 and not wanted and first.datatype != "BYTES":
+        shape, data = tuple(first.shape[:]), raw[0]
+        request.input = PackedInput((first.name, first.datatype, shape), data)
+        request.size += len(data) + LISTED_BYTES * len(shape)
+        return True
     inputs: list[tuple[str, WireTensor]] = []
     for index, tensor in enumerate(tensors[:]):
         name, datatype = tensor.name, tensor.datatype

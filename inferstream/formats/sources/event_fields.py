@@ -1,9 +1,11 @@
 """Users' own events: their fields, named by dotted paths, and the model input that those make."""
 
 import re
-from collections.abc import Iterable
+import struct
+from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
-from operator import itemgetter, pos
+from functools import reduce
+from operator import getitem, itemgetter
 from typing import Any, TypedDict
 from uuid import UUID
 
@@ -12,6 +14,7 @@ import numpy as np
 from inferstream.schemas.messages import Rejected
 from inferstream.schemas.signature import TensorSpec
 from inferstream.schemas.source_config import SourceConfig, paths_in
+from inferstream.schemas.tensor import PackedInput
 
 _KINDS: dict[type, str] = {str: "text", bytes: "bytes", dict: "an object"}
 _LACKING = object()
@@ -46,14 +49,17 @@ class Fields:
         self._source, self._takes_tensors, self._stand_ins = source, takes_tensors, source.stand_ins
         self._steps = {path: steps_of(path) for path in source.paths}
         self._features = list(dict.fromkeys(source.features))
-        self._vectors = {
-            name: itemgetter(*paths)
-            for name, paths in source.input.items()
-            if takes_tensors and paths_in(paths) == paths and len(paths) > 1 and not any("." in path for path in paths)
-        }
-        """For each input that is a list of fields at the top of the event, what gets them all in one call."""
         self.numeric: set[str] = set()
         """The inputs that are known to take numbers."""
+        self._read_numbers: Callable[[Any], PackedInput] | None = None
+
+    def fit(self, inputs: Sequence[TensorSpec]) -> None:
+        """Takes note of the model's inputs."""
+        self.numeric = {spec.name for spec in inputs if spec.datatype != "BYTES"}
+        (name, paths), *others = self._source.input.items()
+        takes_floats = any(spec.name == name and spec.datatype.startswith("FP") for spec in inputs)
+        if takes_floats and not others and paths_in(paths) == paths and len(paths) > 1:
+            self._read_numbers = _number_reader(name, [self._steps[path] for path in paths])
 
     def schema(self, leaf: Any = Any) -> Any:
         """The type with which msgspec decodes these fields, each as a `leaf`, and skips all others."""
@@ -79,7 +85,12 @@ class Fields:
         """Whether the field is there, if only as null."""
         return self._get(event, path, _LACKING) is not _LACKING
 
-    def input(self, event: Any) -> dict[str, Any]:
+    def input(self, event: Any) -> dict[str, Any] | PackedInput:
+        if self._read_numbers:
+            try:
+                return self._read_numbers(event)
+            except (LookupError, TypeError, struct.error):  # What follows finds a stand-in, or names the field.
+                pass
         if self._stand_ins and self._get(event, self._features[0]) is None and self._lacks_all(event):
             raise Rejected("invalid_input", f"the event has none of its features, such as {self._features[0]!r}")
         read = self._tensor if self._takes_tensors else self._gather
@@ -92,13 +103,6 @@ class Fields:
         return all(self._get(event, path) is None for path in self._features)
 
     def _tensor(self, event: Any, name: str, paths: Any) -> Any:
-        if get := self._vectors.get(name):
-            try:
-                numbers = list(map(pos, get(event)))  # `+` makes numbers of booleans, and refuses text and null.
-                sum(numbers, 0.0)  # A float refuses to add a Decimal.
-                return numbers
-            except (LookupError, TypeError, ArithmeticError):
-                pass
         value = self._gather(event, name, paths)
         return value if isinstance(value, list | dict) else [value]
 
@@ -134,6 +138,15 @@ class Fields:
             else:
                 return default
         return value
+
+
+def _number_reader(name: str, paths: list[tuple[str, ...]]) -> Callable[[Any], PackedInput]:
+    """Makes the function that takes a number from each of `paths` in an event. Booleans and decimals will do."""
+    form, pack = (name, None, (len(paths),)), struct.Struct(f"<{len(paths)}d").pack
+    if any(len(steps) > 1 for steps in paths):
+        return lambda event: PackedInput(form, pack(*[reduce(getitem, steps, event) for steps in paths]))
+    get = itemgetter(*(field for (field,) in paths))
+    return lambda event: PackedInput(form, pack(*get(event)))
 
 
 def misfit(paths: Any, spec: TensorSpec, *, is_batched: bool) -> str | None:

@@ -14,7 +14,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from inferstream.errors import SetupError
-from inferstream.formats.base import Reading, Replies, convertible_value, read_each
+from inferstream.formats.base import NO_ID, Reading, Replies, convertible_value, read_each
 from inferstream.formats.dead_letter import FORMAT_HEADER
 from inferstream.formats.deadlines import check_milliseconds
 from inferstream.formats.native import NativeReplies
@@ -77,7 +77,7 @@ class SourceFormat(NativeReplies):
         self._takes_tensors = source.model in config.tensor_models
         params = Raw(ENCODE[self._is_json](source.params)) if source.params else ABSENT
         self._template = Row(
-            params=params, is_json=self._is_json, name=source.model, model=source.model, version=source.version
+            NO_ID, params=params, is_json=self._is_json, name=source.model, model=source.model, version=source.version
         )
         self._unchecked_bytes = 0 if source.is_bare else min(config.limits.record, harmless_bytes(config.limits))
         self._max_age_ms = None if source.max_age is None else source.max_age * 1000
@@ -113,7 +113,7 @@ class SourceFormat(NativeReplies):
                     raise SetupError(f"{self._key}.input: the model also takes {spec}; name its fields")
             elif complaint := misfit(source.input[spec.name], spec, is_batched=signature.max_batch > 0):
                 raise SetupError(f"{self._key}.input.{spec.name}: {complaint}")
-        self._fields.numeric = {spec.name for spec in signature.inputs if spec.datatype != "BYTES"}
+        self._fields.fit(signature.inputs)
 
     def read(self, records: Records) -> Reading:
         requests, settled = read_each(records, self._template, self._fill)
@@ -138,7 +138,7 @@ class SourceFormat(NativeReplies):
 
     def _fill(self, request: Row, records: Records, row: int) -> bool:
         """Says whether the event is to be answered."""
-        request.id, value = records.default_id(row), records.values[row]
+        value = records.values[row]
         is_sent_back = row in records.marked and records.origin(row) is not None
         if is_sent_back and dict(records.marked[row]).get(FORMAT_HEADER) not in (None, self.name.encode()):
             return False
@@ -209,7 +209,8 @@ class SourceFormat(NativeReplies):
                 request.meta = Raw(ENCODE[self._is_json](self._fields.meta(event)))
                 request.size += len(request.meta)
             id = self._fields.id(event)
-            request.id = request.id if id is None else id
+            if id is not None:
+                request.id = id
             input = self._plain(self._apply(self._transform, event)) if self._transform else self._fields.input(event)
         except Rejected:
             raise
