@@ -42,7 +42,7 @@ class PackedInput(msgspec.Struct, gc=False):
     """A parsed input that is one tensor of numbers. It waits as bytes, which is quicker than as an object for each."""
 
     form: tuple[str, str | None, tuple[int, ...]]
-    """Its name, datatype and shape. With no datatype it is a plain list, held as FP64, for a model that takes floats."""
+    """Its name, datatype and shape. Without a datatype it is a plain list for a model of floats, as FP64."""
     data: bytes
 
     def unpack(self) -> dict[str, object]:
