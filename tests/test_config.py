@@ -2,7 +2,7 @@
 
 import pytest
 
-from inferstream.config import load_config
+from inferstream.config.loading import load_config
 from inferstream.errors import SetupError
 from inferstream.streams.clients import client_options, consumer_options
 from tests.harness import load_model, wait_for

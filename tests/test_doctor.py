@@ -10,11 +10,11 @@ import tomllib
 import pytest
 from click.testing import CliRunner
 
-from inferstream import doctor
 from inferstream.cli import main
-from inferstream.config import load_config
+from inferstream.config.loading import load_config
 from inferstream.local.process import HOST, free_port
 from inferstream.local.triton import Triton
+from inferstream.tools import doctor
 from tests.harness import write_model
 
 PICTURES = "res-net.v2"
@@ -142,7 +142,7 @@ def test_a_coordinator_that_is_slow_is_a_fault_and_no_crash(deploy, server, kafk
     findings = doctor.examine(service.config)
     for _ in range(3):
         next(finding for finding in findings if finding.subject.startswith("topic"))
-    monkeypatch.setattr("inferstream.doctor.kafka._PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr("inferstream.tools.doctor.kafka._PATIENCE_SECONDS", 0.3)
     os.kill(kafka.nodes[0].pid, signal.SIGSTOP)
     try:
         group = next(findings)

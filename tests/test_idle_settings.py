@@ -3,7 +3,7 @@
 import pytest
 
 from inferstream import Client
-from inferstream.config import load_config
+from inferstream.config.loading import load_config
 from inferstream.errors import SetupError
 from tests.codecs.kit import codec_for, write_tokenizer
 from tests.formats.kit import make_source

@@ -16,12 +16,12 @@ import pytest
 from click.testing import CliRunner
 
 from inferstream.cli import main
+from inferstream.config.models import ModelConfig
+from inferstream.config.tables import Config
 from inferstream.errors import SetupError
 from inferstream.local.cache import cached
 from inferstream.local.examples import example
 from inferstream.local.process import Process
-from inferstream.schemas.config import Config
-from inferstream.schemas.model_config import ModelConfig
 from tests.codecs.kit import photograph
 from tests.docs import ROOT, blocks
 from tests.harness import wait_for

@@ -11,11 +11,11 @@ from msgspec.structs import astuple
 
 from inferstream.cli import main
 from inferstream.codecs import check_config
-from inferstream.config import parse
+from inferstream.config.loading import parse
+from inferstream.config.tables import Config
 from inferstream.engines import Recipe
-from inferstream.reference import keys
-from inferstream.schemas.config import Config
 from inferstream.schemas.units import Location
+from inferstream.tools.reference import keys
 from tests.docs import PAGES, ROOT, blocks
 
 MANUAL = [*PAGES, ROOT / "CONTRIBUTING.md", *ROOT.glob("examples/*/README.md")]

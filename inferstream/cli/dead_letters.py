@@ -17,7 +17,7 @@ from inferstream.schemas.messages import Code
 from inferstream.schemas.plain import printable
 
 if TYPE_CHECKING:
-    from inferstream.dead_letters.search import Search
+    from inferstream.tools.dead_letters.search import Search
 
 _NONE = "There are no such dead letters."
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
@@ -68,10 +68,10 @@ def _reading(function: Callable[..., None]) -> Callable[..., None]:
 @contextmanager
 def _opened(options: dict[str, Any]) -> Iterator["Search"]:
     """Takes the options that it uses out of `options`."""
-    from inferstream.config import load_config
-    from inferstream.dead_letters.search import Filter, Search
-    from inferstream.kafka_log import explained
+    from inferstream.config.loading import load_config
+    from inferstream.streams.log_reader import explained
     from inferstream.telemetry import logs
+    from inferstream.tools.dead_letters.search import Filter, Search
 
     logs.set_up("error")
     config = load_config(options.pop("config_path"))
@@ -133,7 +133,7 @@ def show(search: "Search", raw: bool) -> None:
 
     LETTER is TOPIC:PARTITION:OFFSET, as `list` prints it. The topic may be left out.
     """
-    from inferstream.dead_letters.letter import decoded
+    from inferstream.tools.dead_letters.letter import decoded
 
     output = click.get_binary_stream("stdout")
     if raw and output.isatty():
@@ -159,7 +159,7 @@ def redrive(search: "Search", again: bool, dry_run: bool) -> None:
 
     Exits with status 1 if one that was selected cannot be sent.
     """
-    from inferstream.dead_letters.redrive import Redrive
+    from inferstream.tools.dead_letters.redrive import Redrive
 
     work = Redrive(search, again=again)
     (work.rehearse if dry_run else work.run)()

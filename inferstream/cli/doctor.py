@@ -28,8 +28,8 @@ def command(config_path: Path, as_json: bool) -> None:
 
     import msgspec
 
-    from inferstream.doctor import examine
     from inferstream.schemas.plain import printable
+    from inferstream.tools.doctor import examine
 
     counts: Counter[str] = Counter()
     for finding in examine(config_path):

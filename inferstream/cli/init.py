@@ -31,8 +31,8 @@ def command(path: Path, triton: str | None, kafka: str | None, force: bool) -> N
         raise SetupError(f"{path} exists; name another file with --config, or replace it with --force")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
-    from inferstream.catalog.starter import draft
-    from inferstream.config import load_config
+    from inferstream.config.loading import load_config
+    from inferstream.tools.catalog.starter import draft
 
     config = load_config(os.devnull, flags={"triton.url": triton, "kafka.bootstrap_servers": kafka})
     text, models = draft(config, path.absolute().parent.name)

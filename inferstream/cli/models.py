@@ -14,7 +14,7 @@ from inferstream.cli._text import print_table
 from inferstream.errors import SetupError
 
 if TYPE_CHECKING:
-    from inferstream.schemas.config import Config
+    from inferstream.config.tables import Config
     from inferstream.triton.control import Control
 
 Row = dict[str, Any]
@@ -63,7 +63,7 @@ def _ask_each_server(
     """Prints the answers. A server that fails does not keep the others from being asked."""
     import msgspec
 
-    from inferstream.config import load_config
+    from inferstream.config.loading import load_config
     from inferstream.triton.control import Control
 
     path = _given("config_path") or (DEFAULT_CONFIG if DEFAULT_CONFIG.exists() else os.devnull)
@@ -159,7 +159,7 @@ def _print_details(models: list[Row]) -> None:
 @_server_options
 def show(name: str, **_: Any) -> None:
     """Show a model's versions and signature, and which codecs fit it."""
-    from inferstream.catalog.details import details_of
+    from inferstream.tools.catalog.details import details_of
 
     _ask_each_server(lambda control, config: [details_of(name, control, config)], _print_details)
 

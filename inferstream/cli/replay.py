@@ -17,9 +17,9 @@ from inferstream.cli import config_option
 from inferstream.cli._text import print_table
 
 if TYPE_CHECKING:
-    from inferstream.replay.comparison import Summary
-    from inferstream.replay.session import Session
     from inferstream.streams.destination import Destination
+    from inferstream.tools.replay.comparison import Summary
+    from inferstream.tools.replay.session import Session
 
 _BELOW_THRESHOLD, _INTERRUPTED = 3, 130
 _LINE_SECONDS = 5
@@ -91,11 +91,11 @@ def command(
     if not compare and any(value is not None and value is not False for value in judging.values()):
         raise click.UsageError("--report, --json, --tolerance and --min-agreement need --compare")
 
-    from inferstream.config import load_config
-    from inferstream.kafka_log import explained
-    from inferstream.replay.order import Order
-    from inferstream.replay.session import Session
+    from inferstream.config.loading import load_config
+    from inferstream.streams.log_reader import explained
     from inferstream.telemetry import logs
+    from inferstream.tools.replay.order import Order
+    from inferstream.tools.replay.session import Session
 
     config = load_config(config_path)
     logs.set_up("warning")
@@ -124,7 +124,7 @@ def _print_plan(session: "Session", *, err: bool) -> None:
 
 
 def _replay(session: "Session", path: Path | None, rate: float | None) -> None:
-    from inferstream.replay.outputs import JsonLines
+    from inferstream.tools.replay.outputs import JsonLines
 
     output = JsonLines(path, session.config.limits, is_new=session.is_new) if path else None
     if not session.left:
@@ -151,7 +151,7 @@ def _compare(
 ) -> None:
     import msgspec
 
-    from inferstream.replay import page
+    from inferstream.tools.replay import page
 
     comparison, is_complete = session.open_comparison(tolerance), True
     if report:
@@ -199,7 +199,7 @@ def _print_summary(summary: "Summary") -> None:
 
 
 def _run(session: "Session", destination: "Destination | None", rate: float | None) -> bool:
-    from inferstream import runtime
+    from inferstream.app import process
 
     stop = Event()
 
@@ -209,7 +209,7 @@ def _run(session: "Session", destination: "Destination | None", rate: float | No
 
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, interrupt)
-    runtime.tune(session.config)
+    process.tune(session.config)
     with _progress(session.plan.size) as on_progress:
         return session.run(destination, rate, stop, on_progress)
 

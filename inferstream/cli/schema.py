@@ -16,7 +16,7 @@ def command(name: str | None, out: Path | None) -> None:
 
     Without NAME it lists the names or, with --out, writes them all.
     """
-    from inferstream.reference.json_schemas import NAMES, json_schema
+    from inferstream.tools.reference.json_schemas import NAMES, json_schema
 
     if name and name not in NAMES:
         raise SetupError(unknown("schema", name, NAMES))

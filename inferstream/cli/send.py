@@ -73,11 +73,11 @@ def command(
     if any input failed.
     """
     from inferstream.client import Client, InferenceError
-    from inferstream.config import load_config
-    from inferstream.schemas.config import Config
-    from inferstream.send.entries import Reading, takes_of
-    from inferstream.send.files import check_options, list_files, read_file
-    from inferstream.send.sending import model_table, reply_line, send
+    from inferstream.config.loading import load_config
+    from inferstream.config.tables import Config
+    from inferstream.tools.send.entries import Reading, takes_of
+    from inferstream.tools.send.files import check_options, list_files, read_file
+    from inferstream.tools.send.sending import model_table, reply_line, send
 
     gc.freeze()  # Collections would otherwise walk all that was imported.
     config = Config() if url and not config_path.exists() else load_config(config_path)
@@ -92,7 +92,7 @@ def command(
         paths = list_files(files, reading, _note)
         check_options(paths, reading)
         if draw:
-            from inferstream.send.gallery import Gallery
+            from inferstream.tools.send.gallery import Gallery
 
             if table.codec or table.tokenizer or table.task in ("tensor", "embedding", "text_generation"):
                 raise SetupError(f"--draw is for results that can be drawn, and those of {name} cannot")

@@ -21,7 +21,7 @@ def _with_store(use: Callable[..., None]) -> Callable[..., None]:
         if url is not None:
             return use(Store(url), **arguments)
 
-        from inferstream.config import load_config
+        from inferstream.config.loading import load_config
 
         config = load_config(config_path).store
         if config.url is None:

@@ -9,8 +9,8 @@ from inferstream.cli import config_option
 from inferstream.errors import SetupError
 
 if TYPE_CHECKING:
-    from inferstream.schemas.config import Config
-    from inferstream.web.seat import Seat
+    from inferstream.config.tables import Config
+    from inferstream.web.siblings import Sibling
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +45,8 @@ def command(config_path: Path, processes: int, log_level: str, log_format: str) 
 
     SIGTERM or Ctrl-C finishes the batches under way, commits and exits.
     """
-    from inferstream.config import load_config
-    from inferstream.supervisor import Supervisor
+    from inferstream.app.supervisor import Supervisor
+    from inferstream.config.loading import load_config
     from inferstream.telemetry import logs
 
     logs.set_up(log_level, log_format)
@@ -63,19 +63,19 @@ def command(config_path: Path, processes: int, log_level: str, log_format: str) 
         raise SystemExit(1) from None
 
 
-def _work(config: "Config", seat: "Seat | None") -> None:
+def _work(config: "Config", sibling: "Sibling | None") -> None:
     import asyncio
 
     from confluent_kafka import KafkaException
 
-    from inferstream import app, runtime
+    from inferstream.app import host, process
     from inferstream.telemetry import logs, watchdog
 
-    runtime.tune(config)
+    process.tune(config)
     logs.hold()
     status = 1
     try:
-        asyncio.run(app.run(config, seat))
+        asyncio.run(host.run(config, sibling))
         status = 0
     except SetupError:
         logs.release(discard=True)
@@ -88,4 +88,4 @@ def _work(config: "Config", seat: "Seat | None") -> None:
         raise SystemExit(1) from None
     finally:
         watchdog.exit_soon(status)
-    logs.release(discard=seat is not None)  # One that is stopped this early makes way for a sibling's set-up error.
+    logs.release(discard=sibling is not None)  # One that is stopped this early makes way for a sibling's set-up error.

@@ -12,7 +12,7 @@ from inferstream.client.inputs import Ref, check_several
 from inferstream.client.mailbox import Mailbox
 from inferstream.client.replies import ModelInfo, Pieces, Result, unwrap
 from inferstream.client.transport import Call, Outcome, Window, WouldBlock
-from inferstream.schemas.config import Config
+from inferstream.config.tables import Config
 
 _TURN = 64
 """How many requests `map` sends before other tasks get a turn."""

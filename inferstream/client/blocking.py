@@ -13,7 +13,7 @@ from inferstream.client.errors import InferenceError
 from inferstream.client.inputs import Ref, check_several
 from inferstream.client.replies import ModelInfo, Pieces, Result, unwrap
 from inferstream.client.transport import Call, Outcome, Window
-from inferstream.schemas.config import Config
+from inferstream.config.tables import Config
 
 
 class Client:

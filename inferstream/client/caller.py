@@ -15,9 +15,9 @@ from inferstream.client.errors import InferenceError, InvalidInput, MalformedReq
 from inferstream.client.inputs import Item, Ref, as_file, by_reference, is_slow, wire_input
 from inferstream.client.replies import CUSTOM, ModelInfo
 from inferstream.client.transport import Call, Transport, WouldBlock, log
-from inferstream.config import load_config
+from inferstream.config.loading import load_config
+from inferstream.config.tables import Config
 from inferstream.errors import SetupError
-from inferstream.schemas.config import Config
 from inferstream.schemas.encoding import ENCODE
 
 if TYPE_CHECKING:

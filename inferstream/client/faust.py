@@ -10,7 +10,7 @@ from faust.serializers.codecs import Codec
 from inferstream.client.aio import AsyncClient
 from inferstream.client.caller import Settings
 from inferstream.client.replies import read_reply
-from inferstream.schemas.config import Config
+from inferstream.config.tables import Config
 
 
 def add_client(app: faust.App, config: Config | str | Path | None = None, **settings: Unpack[Settings]) -> AsyncClient:

@@ -16,9 +16,9 @@ from kafka.partitioner import DefaultPartitioner
 from inferstream.client.errors import CannotConnect, InferenceError, TooLarge, TransportError
 from inferstream.client.listener import CORRELATION_HEADER, Listener
 from inferstream.client.transport import Call, Headers, Transport, WouldBlock
+from inferstream.config.connection_errors import why_kafka_fails
+from inferstream.config.tables import Config
 from inferstream.errors import SetupError
-from inferstream.reach import why_kafka_fails
-from inferstream.schemas.config import Config
 from inferstream.schemas.units import KAFKA_MESSAGE_LIMIT, GiB, KiB
 
 _FRAMING = 200

@@ -8,11 +8,11 @@ from importlib.metadata import entry_points
 from inspect import isabstract
 from pkgutil import resolve_name
 
-from inferstream import plugins
 from inferstream.codecs.base import Codec, Misfit, Sample
+from inferstream.config import plugins
+from inferstream.config.models import ModelConfig
 from inferstream.errors import SetupError
-from inferstream.schemas.config import Limits
-from inferstream.schemas.model_config import ModelConfig
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.names import unknown
 from inferstream.schemas.signature import Signature
 

@@ -10,14 +10,14 @@ import msgspec
 import numpy as np
 from msgspec import Raw, Struct
 
+from inferstream.config.models import ModelConfig
 from inferstream.errors import Interruption, SetupError
 from inferstream.schemas.batch import Content, Requests, Row
 from inferstream.schemas.columns import Rows, pick
-from inferstream.schemas.config import Limits
 from inferstream.schemas.encoding import DECODE, UNREADABLE, as_parsed, decoders
 from inferstream.schemas.footprint import COPIES, check_size, largest_request
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.messages import Failure, Rejected, failure_from
-from inferstream.schemas.model_config import ModelConfig
 from inferstream.schemas.names import explain, unknown
 from inferstream.schemas.signature import Shape, Signature
 from inferstream.schemas.tensor import DTYPES, Array

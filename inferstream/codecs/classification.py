@@ -10,10 +10,10 @@ from inferstream.codecs.shared.binding import Role
 from inferstream.codecs.shared.feed import FedCodec
 from inferstream.codecs.shared.labels import Labels
 from inferstream.codecs.shared.scores import NOT_FINITE, probabilities
-from inferstream.schemas.config import Limits
+from inferstream.config.models import ModelConfig
 from inferstream.schemas.inputs import ClassificationParams
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.messages import failure_from
-from inferstream.schemas.model_config import ModelConfig
 from inferstream.schemas.outputs import Category, Classification
 from inferstream.schemas.signature import Signature
 from inferstream.schemas.tensor import Array

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from PIL import Image
 
-from inferstream.schemas.model_config import ModelConfig
+from inferstream.config.models import ModelConfig
 from inferstream.schemas.outputs import (
     BoundingBox,
     Classification,

@@ -9,9 +9,9 @@ from inferstream.codecs.base import Call, Decoded, Misfit, Tensors
 from inferstream.codecs.shared.binding import Role
 from inferstream.codecs.shared.feed import FedCodec
 from inferstream.codecs.shared.scores import NOT_FINITE, finite
-from inferstream.schemas.config import Limits
+from inferstream.config.models import ModelConfig
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.messages import Failure
-from inferstream.schemas.model_config import ModelConfig
 from inferstream.schemas.outputs import Embedding
 from inferstream.schemas.signature import Signature
 from inferstream.schemas.tensor import Array

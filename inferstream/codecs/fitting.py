@@ -10,9 +10,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from inferstream.codecs import CODECS, make_codec
+from inferstream.config.models import ImageConfig, ModelConfig
 from inferstream.errors import SetupError
-from inferstream.schemas.config import Limits
-from inferstream.schemas.model_config import ImageConfig, ModelConfig
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.signature import Signature
 from inferstream.schemas.units import Location
 

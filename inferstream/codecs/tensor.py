@@ -10,13 +10,13 @@ from msgspec.structs import replace
 
 from inferstream.codecs.base import Allocate, Call, Codec, Decoded, Lack, Load, Refusal, Sample, Tensors
 from inferstream.codecs.row_reader import PACKABLE, RowReader
+from inferstream.config.models import ModelConfig
 from inferstream.errors import SetupError
 from inferstream.schemas.batch import Requests
 from inferstream.schemas.columns import Rows, groups, join, merge, pick, where
-from inferstream.schemas.config import Limits
 from inferstream.schemas.footprint import COPIES, check_size, largest_unchecked
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.messages import Rejected
-from inferstream.schemas.model_config import ModelConfig
 from inferstream.schemas.names import unknown
 from inferstream.schemas.signature import Signature, TensorSpec
 from inferstream.schemas.tensor import DTYPES, Array, PackedInput, read_tensor

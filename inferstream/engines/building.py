@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
-from inferstream.config import inline_toml, toml_key
+from inferstream.config.loading import inline_toml, toml_key
 from inferstream.engines.files import sha256
 from inferstream.engines.idle import refuse_idle
 from inferstream.engines.interface import Interface

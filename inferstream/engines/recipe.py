@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from inferstream.config import parse, read_toml
+from inferstream.config.loading import parse, read_toml
 from inferstream.engines.builder_options import BuilderOptions
 from inferstream.errors import SetupError
 from inferstream.schemas.units import Duration, Size

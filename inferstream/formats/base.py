@@ -4,12 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from inferstream.config.tables import Config
 from inferstream.formats.records import Records
 from inferstream.schemas.batch import Headers, Outcome, Outcomes, Requests, Row, Version
 from inferstream.schemas.columns import Rows, pick
-from inferstream.schemas.config import Config, Limits
 from inferstream.schemas.encoding import encoding_output
 from inferstream.schemas.footprint import check_output_size, check_size
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.messages import Failure, Rejected
 from inferstream.schemas.names import unknown
 from inferstream.schemas.signature import Signature

@@ -4,9 +4,9 @@ from itertools import chain
 
 import msgspec
 
-from inferstream.schemas.config import Limits
 from inferstream.schemas.encoding import DECODE, UNREADABLE
 from inferstream.schemas.footprint import check_parse_size
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.messages import Rejected
 from inferstream.schemas.names import explain
 from inferstream.schemas.units import MiB

@@ -12,6 +12,7 @@ from typing import cast
 import msgspec
 from msgspec.structs import replace
 
+from inferstream.config.tables import TOPIC_NAME, Config
 from inferstream.formats.base import Format, Reading, Replies, Reply, checked_value
 from inferstream.formats.deadlines import check_milliseconds
 from inferstream.formats.headers import ERROR_HEADER
@@ -19,7 +20,6 @@ from inferstream.formats.meta import check_meta
 from inferstream.formats.records import Records, source_of, without
 from inferstream.schemas.batch import Headers, Outcome, Outcomes, Requests, Row
 from inferstream.schemas.columns import attempt, translate, where
-from inferstream.schemas.config import TOPIC_NAME, Config
 from inferstream.schemas.encoding import ENCODE, UNREADABLE, decoders
 from inferstream.schemas.footprint import too_large
 from inferstream.schemas.messages import ABSENT, ErrorEvent, Failure, Rejected, Request, Result

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from google.protobuf.descriptor import FieldDescriptor as Field
 
-from inferstream.schemas.config import Limits
 from inferstream.schemas.footprint import VALUE_BYTES, check_size
+from inferstream.schemas.limits import Limits
 
 _DICT_BYTES = 3 * VALUE_BYTES
 _VARINT, _SIZED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from tritonclient.grpc import model_config_pb2
 
+from inferstream.config.models import ModelConfig
+from inferstream.config.tables import Config
 from inferstream.local.triton import Triton
-from inferstream.schemas.config import Config
-from inferstream.schemas.model_config import ModelConfig
 
 _MOST_TYPED = 40
 """The most numbers that are still readable on a command line."""

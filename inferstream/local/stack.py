@@ -15,12 +15,13 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from inferstream.config import load_config, parse, read_toml
+from inferstream.config.loading import load_config, parse, read_toml
+from inferstream.config.tables import Config
 from inferstream.errors import SetupError
 from inferstream.local import kafka, models, triton
 from inferstream.local.process import HOST, Process, Server, free_port
 from inferstream.local.progress import Steps
-from inferstream.schemas.config import Config, Limits
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.units import Location, Secret
 
 # How a user's configuration reaches, and logs in to, other servers than these.

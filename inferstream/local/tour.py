@@ -6,9 +6,9 @@ import numpy as np
 from kafka import KafkaConsumer
 
 from inferstream.client import Client, InferenceError, UnknownModel
+from inferstream.config.tables import Config
 from inferstream.errors import SetupError
 from inferstream.local.models import photographs
-from inferstream.schemas.config import Config
 from inferstream.schemas.outputs import Category
 
 QUESTIONS = "I forgot my password", "Where is my parcel?", "I want my money back"

@@ -17,9 +17,9 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from inferstream.config.tables import Config
 from inferstream.pipeline.content_budget import ContentBudget
 from inferstream.schemas.batch import Content, Outcome, Outcomes, Requests, Ticket
-from inferstream.schemas.config import Config
 from inferstream.schemas.encoding import encoding_output
 from inferstream.schemas.messages import Failure, Rejected
 from inferstream.store import Damaged, Missing, Store, Unreachable, digest_of

@@ -8,6 +8,7 @@ from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
 
+from inferstream.config.models import ModelConfig
 from inferstream.errors import SetupError
 from inferstream.pipeline.batcher import Batcher, Selector, everyone
 from inferstream.pipeline.budget import Budget
@@ -19,7 +20,6 @@ from inferstream.schemas.batch import NO_REQUESTS, Outcomes, Requests, Sink
 from inferstream.schemas.columns import where
 from inferstream.schemas.footprint import COPIES
 from inferstream.schemas.messages import Failure
-from inferstream.schemas.model_config import ModelConfig
 from inferstream.telemetry import metrics
 from inferstream.triton.errors import TritonError
 

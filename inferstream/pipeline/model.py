@@ -7,13 +7,13 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from inferstream.config.tables import Config
 from inferstream.pipeline.cache import ResultCache
 from inferstream.pipeline.lane import Lane, Shared
 from inferstream.pipeline.replica import Replica
 from inferstream.pipeline.witness import Witness
 from inferstream.schemas.batch import Outcomes, Requests, Sink, Version
 from inferstream.schemas.columns import Rows, groups, pick, translate
-from inferstream.schemas.config import Config
 from inferstream.schemas.messages import Failure, Rejected
 from inferstream.schemas.names import quote
 from inferstream.triton.endpoint import Endpoint

@@ -8,6 +8,7 @@ from functools import partial
 from operator import attrgetter
 
 from inferstream.codecs import check_config
+from inferstream.config.tables import Config
 from inferstream.errors import SetupError
 from inferstream.pipeline.budget import Budget
 from inferstream.pipeline.content_budget import ContentBudget
@@ -17,7 +18,6 @@ from inferstream.pipeline.model import Model
 from inferstream.pipeline.outages import Outages
 from inferstream.schemas.batch import Outcome, Outcomes, Requests, Sink, Ticket
 from inferstream.schemas.columns import groups, pick, translate
-from inferstream.schemas.config import Config
 from inferstream.schemas.footprint import COPIES, largest_request
 from inferstream.telemetry import watchdog
 from inferstream.triton.access import check_access

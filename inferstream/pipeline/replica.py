@@ -9,6 +9,7 @@ from functools import partial
 from tritonclient.grpc import service_pb2
 
 from inferstream.codecs import Codec, make_codec
+from inferstream.config.models import ModelConfig
 from inferstream.errors import SetupError
 from inferstream.pipeline.budget import Pool
 from inferstream.pipeline.cache import ResultCache
@@ -18,8 +19,7 @@ from inferstream.pipeline.runner import Runner
 from inferstream.pipeline.slot import Slot
 from inferstream.pipeline.witness import Witness
 from inferstream.schemas.columns import Rows
-from inferstream.schemas.config import Limits
-from inferstream.schemas.model_config import ModelConfig
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.signature import Signature
 from inferstream.triton.endpoint import Endpoint, Target
 from inferstream.triton.errors import TritonError, Unavailable

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from inferstream.schemas.config import Limits
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.messages import Rejected
 from inferstream.schemas.tensor import DTYPES, Binary, PackedInput, Tensor
 from inferstream.schemas.units import MiB

@@ -11,7 +11,7 @@ from http import HTTPStatus
 import aiohttp
 from yarl import URL
 
-from inferstream.schemas.config import Config
+from inferstream.config.tables import Config
 from inferstream.schemas.messages import Rejected
 from inferstream.schemas.names import quote
 

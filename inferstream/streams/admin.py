@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from confluent_kafka import OFFSET_INVALID, IsolationLevel, KafkaError, KafkaException, TopicPartition
 from confluent_kafka.admin import AdminClient, OffsetSpec
 
-from inferstream.reach import is_silence, knock
-from inferstream.schemas.kafka_config import KafkaConfig
+from inferstream.config.connection_errors import is_silence, knock
+from inferstream.config.kafka import KafkaConfig
 from inferstream.streams.clients import client_options, result_of
 from inferstream.streams.partition import PartitionKey
 

@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
 from confluent_kafka.admin import AdminClient
 
+from inferstream.config.connection_errors import is_about_login, refusal_in
+from inferstream.config.kafka import KafkaConfig
 from inferstream.errors import SetupError
-from inferstream.reach import is_about_login, refusal_in
-from inferstream.schemas.kafka_config import KafkaConfig
 
 T = TypeVar("T")
 

@@ -11,9 +11,9 @@ from typing import Any, Protocol
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer, TopicPartition
 
+from inferstream.config.kafka import KafkaConfig
 from inferstream.errors import SetupError
 from inferstream.formats.base import Replies, Reply
-from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.schemas.units import KiB
 from inferstream.streams.clients import client_options, in_background
 from inferstream.streams.rewind import Rewind as Rewind

@@ -13,9 +13,9 @@ from typing import cast
 import msgspec
 from confluent_kafka import Consumer, Message, TopicPartition
 
+from inferstream.config.kafka import KafkaConfig
 from inferstream.schemas.batch import Record
 from inferstream.schemas.columns import groups, pick
-from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.schemas.units import KiB
 from inferstream.streams.clients import consumer_options
 from inferstream.streams.partition import Partition, PartitionKey

@@ -18,8 +18,8 @@ from confluent_kafka import (
     TopicPartition,
 )
 
+from inferstream.config.kafka import KafkaConfig
 from inferstream.errors import SetupError
-from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.streams.checkpoint import Checkpoint
 from inferstream.streams.clients import consumer_options, in_background
 from inferstream.streams.partition import PartitionKey

@@ -13,7 +13,7 @@ from itertools import islice
 import msgspec
 from confluent_kafka import KafkaError, KafkaException
 
-from inferstream.schemas.kafka_config import KafkaConfig
+from inferstream.config.kafka import KafkaConfig
 from inferstream.streams.checkpoint import Checkpoint, Context
 from inferstream.streams.group import look_up_commits
 from inferstream.streams.partition import Partition, PartitionKey, Route

@@ -23,12 +23,12 @@ from fastavro import schemaless_reader
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message_factory import GetMessageClass
 
+from inferstream.config.sources import RegistryConfig
 from inferstream.errors import SetupError
 from inferstream.formats.base import NotNow
 from inferstream.formats.parse_size import MeteredFile, check_protobuf_size, harmless_bytes
-from inferstream.schemas.config import Limits
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.messages import Rejected
-from inferstream.schemas.source_config import RegistryConfig
 
 _PATIENCE_SECONDS = 0.25
 """How long the reader waits for a schema before it turns to other partitions."""

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from inferstream import plugins
+from inferstream.config import plugins
+from inferstream.config.tables import Config
 from inferstream.errors import SetupError
 from inferstream.formats.base import Format
 from inferstream.formats.native import NativeFormat
@@ -12,7 +13,6 @@ from inferstream.formats.peers.mlserver import MlserverFormat
 from inferstream.formats.peers.seldon import SeldonFormat
 from inferstream.formats.sources.event_fields import field_names
 from inferstream.formats.sources.event_format import SourceFormat
-from inferstream.schemas.config import Config
 from inferstream.schemas.topic import Start, read_start
 from inferstream.streams.partition import Route
 from inferstream.streams.start import Starts

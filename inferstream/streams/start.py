@@ -5,7 +5,7 @@ from functools import cached_property
 
 from confluent_kafka import OFFSET_BEGINNING
 
-from inferstream.schemas.kafka_config import KafkaConfig
+from inferstream.config.kafka import KafkaConfig
 from inferstream.schemas.topic import Start, read_start
 from inferstream.streams.admin import EARLIEST, LATEST, Admin
 from inferstream.streams.partition import PartitionKey

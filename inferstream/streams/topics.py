@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from confluent_kafka import KafkaError, KafkaException, TopicCollection
 from confluent_kafka.admin import AclOperation, ConfigResource, NewTopic, ResourceType
 
+from inferstream.config.tables import TopicsConfig
 from inferstream.errors import SetupError
 from inferstream.schemas.batch import Headers
-from inferstream.schemas.config import TopicsConfig
 from inferstream.schemas.units import KAFKA_MESSAGE_LIMIT
 from inferstream.streams.admin import Admin
 from inferstream.telemetry import watchdog

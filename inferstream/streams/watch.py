@@ -12,7 +12,7 @@ from collections.abc import Collection
 
 from confluent_kafka import KafkaError, KafkaException, TopicCollection
 
-from inferstream.schemas.kafka_config import KafkaConfig
+from inferstream.config.kafka import KafkaConfig
 from inferstream.streams.admin import Admin
 from inferstream.streams.clients import note_accepted
 from inferstream.streams.topics import id_of

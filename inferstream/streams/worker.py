@@ -10,10 +10,10 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from functools import partial
 
+from inferstream.config.kafka import KafkaConfig
+from inferstream.config.tables import Config
 from inferstream.errors import SetupError
 from inferstream.pipeline import Pipeline
-from inferstream.schemas.config import Config
-from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.streams.admin import Admin
 from inferstream.streams.delivery import Delivery, ExactlyOnce
 from inferstream.streams.destination import Destination

@@ -20,10 +20,10 @@ from queue import Empty, SimpleQueue
 from confluent_kafka import OFFSET_BEGINNING, KafkaException, TopicPartition
 from msgspec.structs import replace
 
+from inferstream.config.kafka import KafkaConfig
 from inferstream.errors import SetupError
 from inferstream.pipeline import Pipeline
 from inferstream.schemas.batch import Outcome, Outcomes, Requests
-from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.streams.checkpoint import Checkpoint
 from inferstream.streams.destination import Destination
 from inferstream.streams.group import Group

@@ -4,9 +4,9 @@ import re
 
 from tritonclient.grpc import service_pb2
 
+from inferstream.config.connection_errors import triton_obstacle
+from inferstream.config.triton import TritonConfig
 from inferstream.errors import SetupError, one_line
-from inferstream.reach import triton_obstacle
-from inferstream.schemas.triton_config import TritonConfig
 from inferstream.triton.endpoint import Endpoint
 from inferstream.triton.errors import TritonError, Unavailable
 

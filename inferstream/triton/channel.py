@@ -5,7 +5,7 @@ from pathlib import Path
 
 import grpc
 
-from inferstream.schemas.triton_config import TritonConfig, TritonTls
+from inferstream.config.triton import TritonConfig, TritonTls
 
 LARGEST_MESSAGE = 2**31 - 1
 _OPTIONS = {

@@ -6,10 +6,10 @@ from typing import Any, Self
 from msgspec import Struct
 from tritonclient.grpc import service_pb2
 
+from inferstream.config.triton import TritonConfig
 from inferstream.errors import SetupError, one_line
 from inferstream.schemas.names import unknown
 from inferstream.schemas.signature import Signature
-from inferstream.schemas.triton_config import TritonConfig
 from inferstream.triton.access import explain
 from inferstream.triton.endpoint import Endpoint
 from inferstream.triton.errors import TritonError, Unavailable

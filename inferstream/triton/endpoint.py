@@ -8,9 +8,9 @@ import grpc
 import numpy as np
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
+from inferstream.config.triton import TritonConfig
 from inferstream.schemas.signature import Signature, TensorSpec
 from inferstream.schemas.tensor import DATATYPES, DTYPES, Array, size_of_tensors
-from inferstream.schemas.triton_config import TritonConfig
 from inferstream.triton import wire
 from inferstream.triton.channel import LARGEST_MESSAGE, open_channel
 from inferstream.triton.errors import BadOutput, TooLarge, TritonError, Unavailable, classify

@@ -11,9 +11,9 @@ from typing import cast
 from aiohttp import web
 from msgspec.structs import replace
 
+from inferstream.config.tables import Config
 from inferstream.pipeline import Pipeline
 from inferstream.schemas.batch import Outcome, Outcomes, Requests, Row
-from inferstream.schemas.config import Config
 from inferstream.schemas.footprint import too_large
 from inferstream.schemas.messages import Failure, Rejected
 from inferstream.telemetry.logs import redact

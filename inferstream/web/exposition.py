@@ -22,8 +22,8 @@ class _Everything(Collector):
         self._monitor = monitor
 
     def collect(self) -> Iterator[Metric]:
-        seat, reports = self._monitor.seat, self._monitor.reports()
-        counters = MultiProcessCollector(None, str(seat.folder)) if seat else REGISTRY  # type: ignore[no-untyped-call]
+        sibling, reports = self._monitor.sibling, self._monitor.reports()
+        counters = MultiProcessCollector(None, str(sibling.folder)) if sibling else REGISTRY  # type: ignore[no-untyped-call]
         for family in counters.collect():
             family.samples = [sample for sample in family.samples if sample.name != f"{family.name}_created"]
             yield family

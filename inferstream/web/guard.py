@@ -8,8 +8,8 @@ from ipaddress import ip_address
 
 from aiohttp import web
 
+from inferstream.config.web import WebConfig
 from inferstream.errors import SetupError
-from inferstream.schemas.web_config import WebConfig
 
 
 def check_viewer(request: web.Request, config: WebConfig) -> None:

@@ -4,8 +4,8 @@ import logging
 import socket
 from itertools import product
 
+from inferstream.config.web import WebConfig
 from inferstream.errors import SetupError
-from inferstream.schemas.web_config import WebConfig
 
 log = logging.getLogger(__name__)
 

@@ -21,7 +21,7 @@ from inferstream.telemetry import logs, metrics, watchdog
 from inferstream.triton.endpoint import Endpoint
 from inferstream.triton.errors import TritonError
 from inferstream.web.lag import LagMeter, oldest_by_model
-from inferstream.web.seat import Seat
+from inferstream.web.siblings import Sibling
 from inferstream.web.summary import CHART_SECONDS
 
 log = logging.getLogger(__name__)
@@ -50,9 +50,9 @@ class ServerWatch:
 
 
 class Monitor:
-    def __init__(self, worker: Worker, seat: Seat | None = None) -> None:
-        """`seat` is given to one of several processes."""
-        self.worker, self.seat = worker, seat
+    def __init__(self, worker: Worker, sibling: Sibling | None = None) -> None:
+        """`sibling` is given to one of several processes."""
+        self.worker, self.sibling = worker, sibling
         self.is_stopping = False
         self._lag = LagMeter(worker.config.kafka, worker.config.topics.replies)
         lanes = [lane for model in worker.pipeline.models.values() for lane in model.configured]
@@ -69,7 +69,7 @@ class Monitor:
     def start(self) -> None:
         for model in "", *self.worker.config.models:
             metrics.declare(model)
-        if self.seat and self.seat.is_restart:
+        if self.sibling and self.sibling.is_restart:
             metrics.RESTARTS.inc()
         self._repeat(self._record, 1.0)
         self._repeat(lambda: self._lag.refresh(self._partitions()), _ASKING_SECONDS)
@@ -82,13 +82,13 @@ class Monitor:
     def reports(self) -> list[Report]:
         """One for each process that is running."""
         reports = [self.report()]
-        for file in self.seat.siblings_reports if self.seat else ():
+        for file in self.sibling.others_reports if self.sibling else ():
             with suppress(FileNotFoundError):
                 reports.append(msgspec.msgpack.decode(file.read_bytes(), type=Report))
         return sorted(reports, key=lambda report: report.process)
 
     def unready(self, reports: list[Report]) -> list[str]:
-        absent = set(range(1, self.seat.total + 1 if self.seat else 1)) - {report.process for report in reports}
+        absent = set(range(1, self.sibling.total + 1 if self.sibling else 1)) - {report.process for report in reports}
         reasons = dict.fromkeys(reason for report in reports for reason in report.unready)
         return [*reasons, *(f"process {number} is starting" for number in sorted(absent))]
 
@@ -98,7 +98,7 @@ class Monitor:
         models = {name: self._state(model, ages.get(name, 0)) for name, model in self.worker.pipeline.models.items()}
         pools = {"requests": budget.requests, "work": budget.work, "outcomes": budget.outcomes}
         return Report(
-            process=self.seat.number if self.seat else 1,
+            process=self.sibling.number if self.sibling else 1,
             kafka_problem=self._lag.problem,
             triton_problems={endpoint.url: server.problem for endpoint, server in self._servers.items()},
             unready=self._unready(models),
@@ -165,11 +165,11 @@ class Monitor:
         if (stuck := self._stuck()) != self._news and stuck:
             log.error("The worker needs a restart: %s", stuck)
         self._news = stuck
-        if self.seat and not stuck:  # The supervisor takes silence as its cue.
-            draft = self.seat.report_file.with_suffix(".draft")
+        if self.sibling and not stuck:  # The supervisor takes silence as its cue.
+            draft = self.sibling.report_file.with_suffix(".draft")
             with suppress(FileNotFoundError):  # An orphan's siblings remove the folder.
                 draft.write_bytes(msgspec.msgpack.encode(self.report()))
-                draft.replace(self.seat.report_file)
+                draft.replace(self.sibling.report_file)
 
     def _repeat(self, step: Callable[[], None], seconds: float) -> None:
         threading.Thread(target=self._loop, args=(step, seconds), name="monitor", daemon=True).start()

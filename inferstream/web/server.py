@@ -35,7 +35,7 @@ class _Pages:
 
     async def healthz(self, request: web.Request) -> web.Response:
         """Under a supervisor, a process that is stuck is restarted by it."""
-        reason = None if self._monitor.seat else self._monitor.report().stuck
+        reason = None if self._monitor.sibling else self._monitor.report().stuck
         return web.Response(text=reason or "ok", status=503 if reason else 200)
 
     async def readyz(self, request: web.Request) -> web.Response:

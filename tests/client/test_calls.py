@@ -20,7 +20,7 @@ from PIL import Image
 
 from inferstream import client as api
 from inferstream.client import AsyncClient, Client, Item, Ref
-from inferstream.config import load_config
+from inferstream.config.loading import load_config
 from inferstream.errors import SetupError
 from inferstream.local.process import free_port
 from inferstream.schemas import outputs

@@ -14,7 +14,7 @@ import psutil
 from faust import App
 
 from inferstream import AsyncClient
-from inferstream.config import load_config
+from inferstream.config.loading import load_config
 from inferstream.local.process import Process, free_port
 from tests.docs import ROOT, blocks
 from tests.harness import load_model, unload_model, wait_for

@@ -7,8 +7,8 @@ import pytest
 
 from inferstream.client import InvalidInput
 from inferstream.schemas.units import Size
-from inferstream.send.entries import Reading
-from inferstream.send.files import list_files, read_file
+from inferstream.tools.send.entries import Reading
+from inferstream.tools.send.files import list_files, read_file
 
 ROWS = [{"": [1234.5, 30]}, {"": [-20.75, 12000]}]
 TEXTS = ['Where is it, "José"?', "Café; closed"]

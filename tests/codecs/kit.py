@@ -11,12 +11,12 @@ from pycocotools import mask as coco
 
 from inferstream.codecs import check_config, make_codec
 from inferstream.codecs.base import Call
-from inferstream.config import parse
+from inferstream.config.loading import parse
+from inferstream.config.models import ModelConfig
 from inferstream.schemas.batch import Requests, Row
-from inferstream.schemas.config import Limits
 from inferstream.schemas.encoding import DECODE, ENCODE
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.messages import ABSENT, Failure
-from inferstream.schemas.model_config import ModelConfig
 from inferstream.schemas.signature import Signature, TensorSpec
 
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}

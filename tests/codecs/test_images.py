@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 
 from inferstream.codecs.pictures.room import Room
 from inferstream.errors import SetupError
-from inferstream.schemas.config import Limits
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.signature import Bounds
 from inferstream.schemas.tensor import DTYPES
 from tests.codecs.kit import IMAGENET, blank, codec_for, encoded, fed, photograph, run, saved, signature

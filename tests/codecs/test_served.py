@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
-from inferstream.config import load_config
+from inferstream.config.loading import load_config
 from tests.codecs import signatures
 from tests.codecs.kit import blank, box, codec_for, read_rle, run, saved, signature, write_tokenizer
 from tests.docs import ROOT, blocks

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inferstream.errors import SetupError
-from inferstream.schemas.config import Limits
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.signature import Bounds
 from tests.codecs.kit import calls, codec_for, encoded, run, signature, write_tokenizer
 

@@ -13,7 +13,7 @@ import pytest
 
 from inferstream import engines
 from inferstream.codecs import check_config
-from inferstream.config import load_config
+from inferstream.config.loading import load_config
 from tests.engines.kit import build, config_of, linear, refusal, run, save, sequence, snapshot
 
 CPU = "--cpu", "--max-batch", 8

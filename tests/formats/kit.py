@@ -4,10 +4,10 @@ from pathlib import Path
 
 from confluent_kafka import Message
 
-from inferstream.config import parse
+from inferstream.config.loading import parse
+from inferstream.config.tables import Config
 from inferstream.formats.records import Records
 from inferstream.schemas.batch import Outcome
-from inferstream.schemas.config import Config
 from inferstream.streams.routes import source_format
 
 SOURCE = {"topic": "in", "to": "out", "start": "latest", "model": "m", "input": {"x": ["a", "b"]}}

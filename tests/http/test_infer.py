@@ -18,8 +18,8 @@ import msgpack
 import numpy as np
 import pytest
 
+from inferstream.config.web import WebConfig
 from inferstream.errors import SetupError
-from inferstream.schemas.web_config import WebConfig
 from inferstream.web.guard import Guard
 from tests.docs import blocks
 from tests.harness import load_model, wait_for

@@ -10,7 +10,7 @@ NOISY = """
 import logging, msgspec
 from inferstream.telemetry import logs
 from inferstream.schemas.units import Secret
-from inferstream.schemas.web_config import WebConfig
+from inferstream.config.web import WebConfig
 
 logs.set_up()
 logs.hide_secrets(WebConfig(token=Secret("open-sesame")))

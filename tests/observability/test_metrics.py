@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from inferstream.config import load_config
+from inferstream.config.loading import load_config
 from inferstream.local.cache import cached
 from inferstream.local.process import Process, free_port
 from tests.harness import load_model, wait_for

@@ -2,9 +2,9 @@ import psutil
 import pytest
 from confluent_kafka import KafkaException
 
+from inferstream.config.kafka import KafkaConfig
 from inferstream.local.kafka import Kafka
 from inferstream.local.triton import Triton
-from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.streams.admin import LATEST, Admin
 from tests.harness import Service, unload_model, wait_for, write_model
 from tests.observability.kit import DOUBLE, measure

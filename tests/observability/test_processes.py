@@ -8,8 +8,8 @@ import urllib.request
 import psutil
 import pytest
 
+from inferstream.config.web import WebConfig
 from inferstream.errors import SetupError
-from inferstream.schemas.web_config import WebConfig
 from inferstream.web.listener import open_up, reserve
 from tests.harness import wait_for
 from tests.observability.kit import measure, request

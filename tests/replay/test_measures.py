@@ -9,8 +9,8 @@ from PIL import Image
 from pycocotools import mask as coco
 
 from inferstream.codecs.compare import measure_for
+from inferstream.config.models import ModelConfig
 from inferstream.schemas import outputs as o
-from inferstream.schemas.model_config import ModelConfig
 from inferstream.schemas.tensor import write_tensor
 from inferstream.schemas.times import parse_time
 from tests.codecs.kit import saved

@@ -11,8 +11,8 @@ from confluent_kafka.admin import AdminClient
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 
 from inferstream.errors import SetupError
-from inferstream.replay.outputs import JsonLines
-from inferstream.schemas.config import Limits
+from inferstream.schemas.limits import Limits
+from inferstream.tools.replay.outputs import JsonLines
 from tests.docs import blocks
 from tests.harness import wait_for
 from tests.replay.kit import call, command, examples, lines, run

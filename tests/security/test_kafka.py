@@ -16,13 +16,13 @@ from confluent_kafka.admin import AdminClient
 from kafka import KafkaAdminClient
 from kafka.errors import KafkaError as KafkaPythonError
 
-from inferstream.config import parse
+from inferstream.config.connection_errors import why_kafka_fails
+from inferstream.config.kafka import KafkaConfig
+from inferstream.config.loading import parse
+from inferstream.config.oauth import Tokens
 from inferstream.errors import SetupError
 from inferstream.formats.base import Replies, Reply
 from inferstream.local.process import HOST
-from inferstream.oauth import Tokens
-from inferstream.reach import why_kafka_fails
-from inferstream.schemas.kafka_config import KafkaConfig
 from inferstream.streams.clients import client_options, note_accepted, result_of
 from inferstream.streams.delivery import Delivery, Rewind
 from tests.docs import blocks
@@ -199,7 +199,7 @@ def test_only_our_own_command_skips_the_exit_handlers_that_free_openssl(command,
     program = f"""
 import contextlib, ctypes, io
 from inferstream.cli import main
-from inferstream.schemas.kafka_config import KafkaConfig
+from inferstream.config.kafka import KafkaConfig
 from inferstream.streams.clients import client_options
 with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(Exception):
     {command or "pass"}

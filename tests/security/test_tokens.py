@@ -2,8 +2,8 @@
 
 import pytest
 
+from inferstream.config.oauth import Tokens
 from inferstream.errors import SetupError
-from inferstream.oauth import Tokens
 
 
 def test_a_providers_exception_is_named_and_placed_but_not_quoted(tmp_path):

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from tritonclient.grpc import service_pb2
 
-from inferstream.config import parse
+from inferstream.config.loading import parse
+from inferstream.config.triton import TritonConfig
 from inferstream.errors import SetupError
 from inferstream.local.process import HOST, free_port
 from inferstream.local.triton import Triton
-from inferstream.schemas.triton_config import TritonConfig
 from inferstream.schemas.units import MiB
 from inferstream.triton.access import check_access
 from inferstream.triton.control import Control

@@ -6,7 +6,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from inferstream.config import load_config
+from inferstream.config.loading import load_config
 from inferstream.errors import SetupError
 from inferstream.pipeline import Pipeline
 from inferstream.store import Store

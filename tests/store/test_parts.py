@@ -11,13 +11,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from inferstream.config.store import StoreConfig
+from inferstream.config.tables import Config
 from inferstream.pipeline.budget import Budget
 from inferstream.pipeline.content_budget import ContentBudget
 from inferstream.schemas.batch import Content, Requests, Row
-from inferstream.schemas.config import Config
 from inferstream.schemas.messages import Rejected
 from inferstream.schemas.outputs import Embedding, GeneratedImages, GeneratedText
-from inferstream.schemas.store_config import StoreConfig
 from inferstream.schemas.tensor import write_tensor
 from inferstream.store.download import Downloader
 from inferstream.store.spill import split

@@ -15,7 +15,7 @@ import pytest
 from click.testing import CliRunner
 
 from inferstream.cli import main
-from inferstream.config import load_config
+from inferstream.config.loading import load_config
 from inferstream.errors import SetupError
 from inferstream.store import Damaged, Missing, Store, StoreError, Unreachable
 from tests.docs import blocks

@@ -12,7 +12,7 @@ import pytest
 from confluent_kafka import Consumer, Producer
 from kafka import KafkaProducer, OffsetAndMetadata, TopicPartition
 
-from inferstream.schemas.kafka_config import KafkaConfig
+from inferstream.config.kafka import KafkaConfig
 from inferstream.streams.delivery import ExactlyOnce, Rewind
 from tests.harness import wait_for
 from tests.worker.steerable import results

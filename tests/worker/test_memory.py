@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferstream.schemas.config import Limits
 from inferstream.schemas.footprint import VALUE_BYTES, check_parse_size
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.units import MiB, Size
 from tests.harness import load_model
 from tests.worker.test_awkward_traffic import LARGE, PICKY, allow_large, blob, verdicts

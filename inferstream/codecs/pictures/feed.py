@@ -17,10 +17,10 @@ from inferstream.codecs.pictures.resizing import resize
 from inferstream.codecs.pictures.room import decoding_room
 from inferstream.codecs.shared.binding import Role, bind_inputs
 from inferstream.codecs.shared.feed import Feed, check_length
-from inferstream.schemas.config import Limits
+from inferstream.config.models import ImageConfig, ModelConfig
 from inferstream.schemas.inputs import ImageInput, ImageOrTextInput
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.messages import Rejected
-from inferstream.schemas.model_config import ImageConfig, ModelConfig
 from inferstream.schemas.signature import Shape, Signature
 from inferstream.schemas.tensor import DTYPES, Array
 from inferstream.schemas.units import MiB

@@ -3,7 +3,7 @@
 import numpy as np
 from msgspec import Struct
 
-from inferstream.schemas.model_config import ImageConfig
+from inferstream.config.models import ImageConfig
 from inferstream.schemas.outputs import ImageSize
 from inferstream.schemas.tensor import Array
 

@@ -10,8 +10,8 @@ from typing import Any
 import msgspec
 
 from inferstream.codecs.shared.model_files import ModelFiles
+from inferstream.config.models import ImageConfig, ModelConfig
 from inferstream.errors import SetupError
-from inferstream.schemas.model_config import ImageConfig, ModelConfig
 
 Settings = dict[str, Any]
 

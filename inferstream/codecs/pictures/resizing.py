@@ -19,7 +19,7 @@ from inferstream.codecs.pictures.decoding import Picture
 from inferstream.codecs.pictures.pixels import MIRRORED, Pixels, strips, turn, turned
 from inferstream.codecs.pictures.placement import Pair, Placement, place
 from inferstream.codecs.pictures.room import Room
-from inferstream.schemas.model_config import ImageConfig
+from inferstream.config.models import ImageConfig
 from inferstream.schemas.tensor import Array
 
 cv2.setNumThreads(0)  # Batches run side by side already, and its idle threads spin.

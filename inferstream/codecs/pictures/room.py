@@ -9,7 +9,7 @@ from functools import cache
 
 from PIL import Image, PngImagePlugin
 
-from inferstream.schemas.config import Limits
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.messages import Rejected
 from inferstream.schemas.units import MiB
 

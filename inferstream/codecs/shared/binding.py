@@ -6,8 +6,8 @@ from typing import Literal
 from msgspec import Struct
 
 from inferstream.codecs.base import Misfit
+from inferstream.config.models import ModelConfig
 from inferstream.errors import SetupError
-from inferstream.schemas.model_config import ModelConfig
 from inferstream.schemas.names import unknown
 from inferstream.schemas.signature import TensorSpec
 

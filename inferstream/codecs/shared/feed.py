@@ -11,10 +11,10 @@ from inferstream.codecs.base import Allocate, Codec, Load, Misfit, Sample, Tenso
 from inferstream.codecs.pictures.preprocessor import image_config
 from inferstream.codecs.shared.binding import Role, bind, check_roles
 from inferstream.codecs.shared.labels import Labels
+from inferstream.config.models import ModelConfig
 from inferstream.errors import SetupError
-from inferstream.schemas.config import Limits
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.messages import Rejected
-from inferstream.schemas.model_config import ModelConfig
 from inferstream.schemas.signature import Signature, TensorSpec
 from inferstream.schemas.tensor import DTYPES, Array
 

@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 
 from inferstream.codecs.shared.model_files import ModelFiles
+from inferstream.config.models import ModelConfig
 from inferstream.errors import SetupError
-from inferstream.schemas.model_config import ModelConfig
 from inferstream.schemas.names import unknown
 
 

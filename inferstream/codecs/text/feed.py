@@ -11,9 +11,9 @@ from inferstream.codecs.base import Allocate, Load, Misfit, Sample, Tensors
 from inferstream.codecs.shared.binding import Role, bind_inputs
 from inferstream.codecs.shared.feed import Feed, check_length
 from inferstream.codecs.text.settings import TextSettings
-from inferstream.schemas.config import Limits
+from inferstream.config.models import ModelConfig
 from inferstream.schemas.inputs import TextInput
-from inferstream.schemas.model_config import ModelConfig
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.signature import Signature
 from inferstream.schemas.tensor import DTYPES
 

@@ -16,10 +16,10 @@ from inferstream.codecs.base import Codec, Load, Misfit, Sample, Tensors
 from inferstream.codecs.shared.binding import Role, bind, bind_inputs, check_roles
 from inferstream.codecs.shared.feed import check_length
 from inferstream.codecs.shared.scores import finite
+from inferstream.config.models import ModelConfig
 from inferstream.schemas.batch import Row
-from inferstream.schemas.config import Limits
 from inferstream.schemas.inputs import GenerationInput, GenerationParams, PaintingInput, PaintingParams
-from inferstream.schemas.model_config import ModelConfig
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.outputs import GeneratedImages, GeneratedText
 from inferstream.schemas.signature import Signature
 from inferstream.schemas.tensor import read_tensor

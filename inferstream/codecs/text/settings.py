@@ -6,8 +6,8 @@ import tokenizers
 from msgspec import Meta, Struct
 
 from inferstream.codecs.shared.model_files import ModelFiles
+from inferstream.config.models import ModelConfig
 from inferstream.errors import SetupError
-from inferstream.schemas.model_config import ModelConfig
 
 _POOLINGS = {"mean_tokens": "mean", "cls_token": "cls", "max_tokens": "max", "lasttoken": "last"}
 

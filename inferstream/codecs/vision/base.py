@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from inferstream.codecs.base import Load, Misfit, Sample
 from inferstream.codecs.shared.feed import FedCodec
 from inferstream.codecs.shared.labels import Labels
+from inferstream.config.models import ModelConfig
 from inferstream.errors import SetupError
-from inferstream.schemas.config import Limits
-from inferstream.schemas.model_config import ModelConfig
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.signature import Signature
 
 NO_OVERLAPS = "the model leaves no overlaps to suppress"

@@ -9,10 +9,10 @@ from inferstream.codecs.shared.binding import Role
 from inferstream.codecs.shared.labels import Labels
 from inferstream.codecs.shared.scores import finite, probabilities
 from inferstream.codecs.vision.head import Head
+from inferstream.config.models import ModelConfig
 from inferstream.errors import SetupError
-from inferstream.schemas.config import Limits
 from inferstream.schemas.inputs import LineParams
-from inferstream.schemas.model_config import ModelConfig
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.outputs import BoundingBox, TextLine, TextLines
 from inferstream.schemas.signature import Signature
 

@@ -8,9 +8,9 @@ from inferstream.codecs.shared.binding import Role
 from inferstream.codecs.shared.scores import probabilities
 from inferstream.codecs.vision.base import NO_OVERLAPS
 from inferstream.codecs.vision.head import Detector, Found, corners_of
-from inferstream.schemas.config import Limits
+from inferstream.config.models import ModelConfig
 from inferstream.schemas.inputs import ObjectParams
-from inferstream.schemas.model_config import ModelConfig
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.signature import Signature
 
 

@@ -13,10 +13,10 @@ from inferstream.codecs.base import Misfit, Tensors
 from inferstream.codecs.shared.binding import Role
 from inferstream.codecs.shared.scores import finite
 from inferstream.codecs.vision.base import NO_OVERLAPS, VisionCodec
+from inferstream.config.models import ModelConfig
 from inferstream.errors import SetupError
-from inferstream.schemas.config import Limits
 from inferstream.schemas.inputs import LineParams, ObjectParams, StuffParams
-from inferstream.schemas.model_config import ModelConfig
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.outputs import (
     BoundingBox,
     DetectedObject,

@@ -11,9 +11,9 @@ from inferstream.codecs.pictures.feed import PixelFeed
 from inferstream.codecs.pictures.placement import Placement
 from inferstream.codecs.shared.scores import NOT_FINITE, finite
 from inferstream.codecs.vision.base import VisionCodec
-from inferstream.schemas.config import Limits
+from inferstream.config.models import ModelConfig
 from inferstream.schemas.inputs import ObjectParams
-from inferstream.schemas.model_config import ModelConfig
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.outputs import BoundingBox, DetectedObject, Detections
 from inferstream.schemas.signature import Signature
 from inferstream.schemas.tensor import Array

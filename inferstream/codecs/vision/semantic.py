@@ -12,9 +12,9 @@ from inferstream.codecs.shared.binding import Role
 from inferstream.codecs.shared.scores import finite
 from inferstream.codecs.vision.head import Head
 from inferstream.codecs.vision.masks import Enlarge, Grid, runs_of, write_rle
-from inferstream.schemas.config import Limits
+from inferstream.config.models import ModelConfig
 from inferstream.schemas.inputs import StuffParams
-from inferstream.schemas.model_config import ModelConfig
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.outputs import Stuff, Stuffs
 from inferstream.schemas.signature import Signature
 from inferstream.schemas.tensor import Array

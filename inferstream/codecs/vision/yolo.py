@@ -20,9 +20,9 @@ from inferstream.codecs.shared.scores import finite
 from inferstream.codecs.vision.base import NO_OVERLAPS
 from inferstream.codecs.vision.head import Detector, Found, bounding_boxes, corners_of
 from inferstream.codecs.vision.masks import Grid, rle_of
-from inferstream.schemas.config import Limits
+from inferstream.config.models import ModelConfig
 from inferstream.schemas.inputs import ObjectParams
-from inferstream.schemas.model_config import ModelConfig
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.outputs import BoundingBox, Instance, Instances, Keypoint, Pose, Poses
 from inferstream.schemas.signature import Shape, Signature
 from inferstream.schemas.tensor import Array

@@ -7,10 +7,10 @@ from math import prod
 import msgspec
 from msgspec import Struct
 
+from inferstream.config.tables import Config
 from inferstream.errors import SetupError
 from inferstream.formats.peers.open_inference import WireTensor, tensors_of
 from inferstream.schemas.batch import Outcome
-from inferstream.schemas.config import Config
 from inferstream.schemas.encoding import ENCODE, UNREADABLE
 from inferstream.schemas.messages import Code, Rejected
 from inferstream.schemas.names import explain, quote

@@ -3,15 +3,15 @@
 import uuid
 from contextlib import suppress
 
+from inferstream.config.sources import MlserverConfig
+from inferstream.config.tables import Config
 from inferstream.formats.base import Reading, Replies, convertible_value, read_each
 from inferstream.formats.native import NativeReplies
 from inferstream.formats.peers.open_inference import read_json, write_json
 from inferstream.formats.records import Records
 from inferstream.schemas.batch import Headers, Outcomes, Row
-from inferstream.schemas.config import Config
 from inferstream.schemas.messages import Rejected
 from inferstream.schemas.names import quote, unknown
-from inferstream.schemas.source_config import MlserverConfig
 
 _TRACE_HEADERS = ("traceparent", "tracestate")
 """The only headers that are passed on. MLServer passes on none."""

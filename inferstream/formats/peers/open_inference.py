@@ -9,9 +9,9 @@ import msgspec
 from msgspec import UNSET, Meta, Raw, Struct
 
 from inferstream.schemas.batch import Row
-from inferstream.schemas.config import Limits
 from inferstream.schemas.encoding import ENCODE, UNREADABLE
 from inferstream.schemas.footprint import VALUE_BYTES, check_parse_size, check_size, size_of
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.messages import Rejected
 from inferstream.schemas.names import explain, quote
 from inferstream.schemas.tensor import MAX_RANK, Tensor, write_tensor

@@ -12,19 +12,20 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 
+from inferstream.config.sources import SeldonConfig
+from inferstream.config.tables import Config
 from inferstream.formats.base import NO_ID, Format, Reading, Replies, Reply, convertible_value, read_each
 from inferstream.formats.headers import ERROR_HEADER
 from inferstream.formats.parse_size import check_protobuf_size, harmless_bytes
 from inferstream.formats.peers.open_inference import MAX_TENSORS, WireTensor, fill, read_json, tensors_of, write_json
 from inferstream.formats.records import Records
 from inferstream.schemas.batch import Headers, Outcomes, Row
-from inferstream.schemas.config import Config, Limits
 from inferstream.schemas.encoding import protobuf_head
 from inferstream.schemas.footprint import LISTED_BYTES, VALUE_BYTES, check_size
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.messages import Failure, Rejected
 from inferstream.schemas.names import quote, unknown
 from inferstream.schemas.signature import Shape
-from inferstream.schemas.source_config import SeldonConfig
 from inferstream.schemas.tensor import DTYPES, PackedInput, join_elements, split_elements
 
 _TYPE_HEADER = "seldon-infer-type"

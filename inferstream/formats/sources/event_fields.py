@@ -11,9 +11,9 @@ from uuid import UUID
 
 import numpy as np
 
+from inferstream.config.sources import SourceConfig, paths_in
 from inferstream.schemas.messages import Rejected
 from inferstream.schemas.signature import TensorSpec
-from inferstream.schemas.source_config import SourceConfig, paths_in
 from inferstream.schemas.tensor import PackedInput
 
 _KINDS: dict[type, str] = {str: "text", bytes: "bytes", dict: "an object"}

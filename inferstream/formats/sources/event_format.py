@@ -13,6 +13,7 @@ import numpy as np
 from msgspec import Raw
 from msgspec.structs import replace
 
+from inferstream.config.tables import Config
 from inferstream.errors import SetupError
 from inferstream.formats.base import NO_ID, Reading, Replies, convertible_value, read_each
 from inferstream.formats.dead_letter import FORMAT_HEADER
@@ -23,10 +24,10 @@ from inferstream.formats.records import Records
 from inferstream.formats.sources.event_fields import Fields, misfit
 from inferstream.formats.sources.unmatched import UnmatchedPaths
 from inferstream.schemas.batch import Outcomes, Record, Row
-from inferstream.schemas.config import Config, Limits
 from inferstream.schemas.encoding import ENCODE, UNREADABLE, as_parsed, decoders
 from inferstream.schemas.footprint import check_parse_size, size_of
 from inferstream.schemas.inputs import GenerationInput, ImageInput, ImageOrTextInput, PaintingInput, TextInput
+from inferstream.schemas.limits import Limits
 from inferstream.schemas.messages import ABSENT, Failure, Rejected, failure_from
 from inferstream.schemas.names import explain, unknown
 from inferstream.schemas.signature import Signature

@@ -3,8 +3,8 @@
 import logging
 from typing import Any
 
+from inferstream.config.sources import SourceConfig
 from inferstream.formats.sources.event_fields import Fields
-from inferstream.schemas.source_config import SourceConfig
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""What the commands do beside running a worker: one folder for each."""
