@@ -11,14 +11,14 @@ from msgspec import Struct
 
 from inferstream.client.errors import InferenceError
 from inferstream.client.replies import CUSTOM
+from inferstream.schemas.tasks import PROMPTED, TASKS
 from inferstream.schemas.tensor import DATATYPES, DTYPES, Array, Tensor
 
 ONLY_INPUT = ""
 """The name that stands for a model's only required input."""
 
 _NPY = b"\x93NUMPY"
-_PROMPTED = ("text_generation", "text_to_image")
-_PICTURED = ("detection", "keypoint", "ocr", "instance_segmentation", "semantic_segmentation")
+_PICTURED = {name for name, task in TASKS.items() if task.takes_only_pictures}
 _EXACT = {dtype: name for dtype, name in DATATYPES.items() if name not in ("FP64", "INT64", "BYTES")}
 _LONGEST_LIST = 1024
 _SMALLEST_STORED = 1024
@@ -82,7 +82,7 @@ def wire_input(value: Any, task: str | None, takes_images: bool) -> Any:
     if isinstance(value, str):
         if takes_images or task in _PICTURED:
             return _pointer(value)
-        return {"prompt" if task in _PROMPTED else ONLY_INPUT if task == "tensor" else "text": value}
+        return {"prompt" if task in PROMPTED else ONLY_INPUT if task == "tensor" else "text": value}
     if isinstance(value, Mapping):
         return {name: str(item) if name == "ref" else _field(item) for name, item in value.items()}
     content = _field(value)

@@ -12,7 +12,7 @@ from msgspec import Struct
 from inferstream.client.errors import InferenceError, InvalidOutput, TextChanged
 from inferstream.schemas.encoding import DECODE, UNREADABLE, decoders
 from inferstream.schemas.messages import Source
-from inferstream.schemas.outputs import OUTPUTS
+from inferstream.schemas.tasks import TASKS
 from inferstream.schemas.tensor import DTYPES, Array, read_npy, read_tensor
 
 Load = Callable[[str], bytes]
@@ -157,7 +157,7 @@ def _typed(output: Any, task: str | None, load: Load | None) -> Any:
         return Embedding(_array(output["embedding"], load), output.get("truncated", False))
     if task == "text_to_image":
         output = {"images": list(map(partial(_file, load), output["images"]))}
-    return msgspec.convert(output, OUTPUTS[task]) if task in OUTPUTS else output
+    return msgspec.convert(output, TASKS[task].output) if task in TASKS else output
 
 
 def _task_of(output: Any) -> str:

@@ -15,49 +15,13 @@ from inferstream.errors import SetupError
 from inferstream.schemas.limits import Limits
 from inferstream.schemas.names import unknown
 from inferstream.schemas.signature import Signature
+from inferstream.schemas.tasks import TASKS, YOLO_HEADS
 
 __all__ = ["Codec", "Misfit", "Sample", "check_config", "make_codec"]
 
-_YOLO = ("yolo", "yolov5", "yolov8", "yolo_end_to_end")
-
-# The codec for each task and head.
-CODECS: dict[str, dict[str | None, str]] = {
-    "tensor": {None: "tensor:TensorCodec"},
-    "classification": {None: "classification:Classifier"},
-    "embedding": {None: "embedding:Embedder"},
-    "detection": {
-        None: "vision.ensembles:DetectionEnsemble",
-        **dict.fromkeys(_YOLO, "vision.yolo:YoloDetector"),
-        "efficient_nms": "vision.detectors:EfficientNms",
-        "detr": "vision.detectors:Detr",
-    },
-    "keypoint": {None: "vision.ensembles:KeypointEnsemble", **dict.fromkeys(_YOLO, "vision.yolo:YoloPoser")},
-    "ocr": {None: "vision.ensembles:OcrEnsemble", "ctc": "vision.ctc:LineReader"},
-    "instance_segmentation": {
-        None: "vision.ensembles:InstanceEnsemble",
-        **dict.fromkeys(_YOLO, "vision.yolo:YoloSegmenter"),
-    },
-    "semantic_segmentation": {None: "vision.ensembles:SemanticEnsemble", "logits": "vision.semantic:PixelClassifier"},
-    "text_generation": {None: "text.generation:TextGenerator"},
-    "text_to_image": {None: "text.generation:ImageGenerator"},
-}
-
-# The keys that only some tasks read.
-_TEXT = {"tokenizer", "max_tokens"}
-_KEYS = {
-    "tensor": set(),
-    "classification": {"tensors", "image", "labels", "activation", *_TEXT},
-    "embedding": {"tensors", "image", "pooling", "normalize", *_TEXT},
-    "detection": {"tensors", "image", "labels", "activation"},
-    "keypoint": {"tensors", "image", "labels", "keypoint_values"},
-    "ocr": {"tensors", "image", "labels", "activation", "blank", "append_space"},
-    "instance_segmentation": {"tensors", "image", "labels"},
-    "semantic_segmentation": {"tensors", "image", "labels"},
-    "text_generation": {"tensors", "cumulative"},
-    "text_to_image": {"tensors"},
-}
+_TASK_KEYS = sorted({"options"}.union(*(task.keys for task in TASKS.values())))
 # The only heads that read these keys, in a task that has heads.
-_HEADS = {"activation": ("detr", "ctc"), "blank": ("ctc",), "append_space": ("ctc",), "keypoint_values": _YOLO}
+_HEADS = {"activation": ("detr", "ctc"), "blank": ("ctc",), "append_space": ("ctc",), "keypoint_values": YOLO_HEADS}
 
 
 def check_config(config: ModelConfig) -> None:
@@ -77,16 +41,16 @@ def make_codec(config: ModelConfig, model: Signature, limits: Limits) -> Codec:
 def _find(config: ModelConfig) -> type[Codec]:
     if config.codec:
         return _import_own(config.codec)
-    if config.task not in CODECS:
-        raise SetupError(f"task: {unknown('task', config.task, CODECS)}")
-    heads = CODECS[config.task]
+    if config.task not in TASKS:
+        raise SetupError(f"task: {unknown('task', config.task, TASKS)}")
+    heads = TASKS[config.task].codecs
     if config.head not in heads:
         raise SetupError(f"head: {unknown(f'{config.task} head', config.head, filter(None, heads))}")
     defaults = ModelConfig()
-    for key in sorted({"options"}.union(*_KEYS.values())):
+    for key in _TASK_KEYS:
         if getattr(config, key) == getattr(defaults, key):
             continue
-        if key not in _KEYS[config.task]:
+        if key not in TASKS[config.task].keys:
             raise SetupError(f"{key}: the task {config.task!r} has no use for it; remove it, or set another `task`")
         if key in _HEADS and len(heads) > 1 and config.head not in _HEADS[key]:
             readers = " or ".join(head for head in _HEADS[key] if head in heads)

@@ -16,6 +16,7 @@ from inferstream.schemas.batch import Content, Requests, Row
 from inferstream.schemas.columns import Rows, pick
 from inferstream.schemas.encoding import DECODE, UNREADABLE, as_parsed, decoders
 from inferstream.schemas.footprint import COPIES, check_size, largest_request
+from inferstream.schemas.inputs import NoParams
 from inferstream.schemas.limits import Limits
 from inferstream.schemas.messages import Failure, Rejected, failure_from
 from inferstream.schemas.names import explain, unknown
@@ -77,10 +78,6 @@ class Decoded(NamedTuple):
 
     outputs: Sequence[object]
     sizes: Sequence[int]
-
-
-class NoParams(Struct, forbid_unknown_fields=True):
-    pass
 
 
 class _NotFetched(Interruption):
@@ -149,7 +146,7 @@ class Codec(ABC):
         first, second = next(responses, None), next(responses, None)
         if first is None or second is not None:
             raise ValueError("this task needs exactly one response from a decoupled model")
-        return self.decode(first, context)
+        return _required(self.decode(first, context))
 
     def is_repeatable(self, request: Row) -> bool:
         """Whether the same request would get the same result again, so that it may be cached."""
@@ -202,9 +199,7 @@ class Codec(ABC):
                 own = {name: out[rows, ...] for name, out in outputs.items()} if self.model.max_batch else outputs
                 if self.copies_outputs:
                     own = {name: out.copy() for name, out in own.items()}
-                result = self.decode(own, sample.context)
-                if result is None:
-                    raise _slip("`decode` returned None; it must return the reply's output")
+                result = _required(self.decode(own, sample.context))
             except BaseException as error:
                 result = failure_from(error, "invalid_output")
             results.append(result)
@@ -269,6 +264,12 @@ def _slip(message: str) -> Rejected:
     """A codec's mistake, in words of ours. It is the operator's to mend."""
     log.error("A codec is at fault: %s", message)
     return Rejected("inference_failed", message, retryable=True)
+
+
+def _required(output: object) -> object:
+    if output is None:
+        raise _slip("`decode` returned None; it must return the reply's output")
+    return output
 
 
 def _check_sample(sample: object, model: Signature) -> None:

@@ -51,7 +51,7 @@ class Measure(NamedTuple):
 
 
 def measure_for(model: ModelConfig, tolerance: float | None = None) -> Measure:
-    measure = _MEASURES["tensor" if model.codec else model.task]
+    measure = _MEASURES[model.task if model.task in _MEASURES and not model.codec else "tensor"]
     return measure if tolerance is None else measure._replace(tolerance=tolerance)
 
 

@@ -9,11 +9,12 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from inferstream.codecs import CODECS, make_codec
+from inferstream.codecs import make_codec
 from inferstream.config.models import ImageConfig, ModelConfig
 from inferstream.errors import SetupError
 from inferstream.schemas.limits import Limits
 from inferstream.schemas.signature import Signature
+from inferstream.schemas.tasks import TASKS
 from inferstream.schemas.units import Location
 
 _TOKENIZER = {"version": "1.0", "added_tokens": [], "model": {"type": "WordLevel", "vocab": {"?": 0}, "unk_token": "?"}}
@@ -30,7 +31,7 @@ def fitting_codecs(model: Signature) -> list[Fit]:
     """Goes by shapes and types alone, so an output of 1000 numbers may be classes or an embedding."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "tokenizer.json").write_text(json.dumps(_TOKENIZER))
-        return [fit for task, heads in CODECS.items() for head in heads if (fit := _try(task, head, model, folder))]
+        return [fit for task in TASKS for head in TASKS[task].codecs if (fit := _try(task, head, model, folder))]
 
 
 def why_unfit(config: ModelConfig, model: Signature, limits: Limits) -> str | None:

@@ -5,7 +5,6 @@ from itertools import accumulate, product
 from typing import Any, NamedTuple
 
 import numpy as np
-from msgspec import Struct
 from msgspec.structs import replace
 
 from inferstream.codecs.base import Allocate, Call, Codec, Decoded, Lack, Load, Refusal, Sample, Tensors
@@ -15,6 +14,7 @@ from inferstream.errors import SetupError
 from inferstream.schemas.batch import Requests
 from inferstream.schemas.columns import Rows, groups, join, merge, pick, where
 from inferstream.schemas.footprint import COPIES, check_size, largest_unchecked
+from inferstream.schemas.inputs import TensorParams
 from inferstream.schemas.limits import Limits
 from inferstream.schemas.messages import Rejected
 from inferstream.schemas.names import unknown
@@ -26,11 +26,6 @@ SOLE_INPUT = ""
 """Stands for the name of a model's only required input, which a caller has no way to look up."""
 _SMALL_ROW = 512
 """Rows up to this size may wait packed: the overhead that is counted for each request has room for them."""
-
-
-class TensorParams(Struct, forbid_unknown_fields=True):
-    outputs: list[str] | None = None
-    """The outputs to return; by default, all."""
 
 
 class _Form(NamedTuple):

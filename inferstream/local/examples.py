@@ -10,6 +10,7 @@ from tritonclient.grpc import model_config_pb2
 from inferstream.config.models import ModelConfig
 from inferstream.config.tables import Config
 from inferstream.local.triton import Triton
+from inferstream.schemas.tasks import PROMPTED
 
 _MOST_TYPED = 40
 """The most numbers that are still readable on a command line."""
@@ -32,7 +33,7 @@ def example(config: Config, triton: Triton) -> Example:
 def _example(name: str, model: ModelConfig, triton: Triton) -> Example:
     if model.codec:  # Only its author knows what it takes.
         return Example(name, "your_input", file="inputs.jsonl")
-    if model.task in ("text_generation", "text_to_image") or model.tokenizer:
+    if model.task in PROMPTED or model.tokenizer:
         text = "Where is my parcel?" if model.tokenizer else "A lighthouse at dawn"
         return Example(name, repr(text), text)
     if model.task != "tensor":

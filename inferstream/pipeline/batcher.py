@@ -125,6 +125,8 @@ class Batcher:
             return self._returned.take_fitting(count, room, bytes_each)
         source = next(iter(self._turns)) if may_start_new else _RECALLED
         turn = self._turns.pop(source, None) or _Turn()
+        if turn.full:  # To top up one that has lost some would cut all that follow it anew.
+            count = min(count, len(turn.full.batches[0]))
         taken = (turn.full or turn.rest).take_fitting(count, room, bytes_each)
         if turn:
             self._turns[source] = turn

@@ -35,6 +35,15 @@ class ImageOrTextInput(ImageInput, gc=False):
     text: str | None = None
 
 
+class NoParams(Struct, forbid_unknown_fields=True):
+    pass
+
+
+class TensorParams(Struct, forbid_unknown_fields=True):
+    outputs: list[str] | None = None
+    """The outputs to return; by default, all."""
+
+
 class ClassificationParams(Struct, forbid_unknown_fields=True):
     top_k: Annotated[int, Meta(ge=1)] = 1
     """How many classes `top` lists."""

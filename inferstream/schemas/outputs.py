@@ -119,18 +119,3 @@ class GeneratedImages(Struct, gc=False):
     """Image files."""
 
     images: list[bytes]
-
-
-OUTPUTS: dict[str, object] = {
-    "tensor": dict[str, Tensor],
-    "classification": Classification,
-    "embedding": Embedding,
-    "detection": Detections,
-    "keypoint": Poses,
-    "ocr": TextLines,
-    "instance_segmentation": Instances,
-    "semantic_segmentation": Stuffs,
-    "text_generation": GeneratedText,
-    "text_to_image": GeneratedImages,
-}
-"""The type of each task's `output`."""

@@ -72,9 +72,11 @@ class Writer:
         self._rewinds = self._lasting_rewinds = 0
         """Since a reply was last committed."""
         self._turn = threading.Lock()
+        self._turn.acquire()  # until the group has been joined
         self._is_alone = threading.Event()
         """Whether the reader has left the turns to the writer's own thread."""
         self._is_alone.set()
+        self._fault: BaseException | None = None
         self._poll_at = self._commit_at = 0.0
         self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._admitted: deque[tuple[Partition, int, Sequence[Requests]]] = deque()
@@ -98,13 +100,11 @@ class Writer:
             return
         give_up_at = time.monotonic() + timeout
         self._is_alone.clear()
-        if not self._turn.acquire(timeout=timeout):
-            return
-        try:
-            while not (self._is_stopping or time.monotonic() > give_up_at or (self._events.empty() and may_read())):
+        with self._taking_turn(timeout) as has_turn:
+            while has_turn and not self._is_stopping and time.monotonic() < give_up_at:
+                if self._events.empty() and may_read():
+                    return
                 self._step(_POLL_SECONDS)
-        finally:
-            self._turn.release()
 
     def carry_on(self) -> None:
         self._is_alone.set()
@@ -114,21 +114,38 @@ class Writer:
         self._events.put(bind(setattr, self, "_is_stopping", True))
 
     def run(self) -> None:
-        with self._turn:
-            self.group.join(self._routes)
-        while not self._is_stopping:
-            is_alone = self._is_alone.wait(_POLL_SECONDS)  # The reader may be held up, as by a slow transform.
+        self.group.join(self._routes)
+        self._turn.release()
+        while not self.has_finished.is_set():
+            # Even while the reader takes the turns, since it may be held up, as by a slow transform.
+            patience = _POLL_SECONDS if self._is_alone.wait(_POLL_SECONDS) else 0
             watchdog.beat()
-            if self._turn.acquire(timeout=_POLL_SECONDS if is_alone else 0):
-                try:
-                    self._step(_POLL_SECONDS if is_alone else 0)
-                finally:
-                    self._turn.release()
-        with self._turn:
-            self._revoke(list(self.partitions), False)
-            self.has_finished.set()
-            self.group.leave()
-            self._destination.close()
+            if self._fault:
+                raise self._fault
+            with self._taking_turn(patience) as has_turn:
+                if has_turn and self._is_stopping:
+                    self._finish_run()
+                elif has_turn:
+                    self._step(patience)
+
+    @contextmanager
+    def _taking_turn(self, timeout: float) -> Iterator[bool]:
+        """After an exception no thread gets a turn, since the ledgers may count replies that were never written."""
+        if not self._turn.acquire(timeout=timeout):
+            yield False
+            return
+        try:
+            yield True
+        except BaseException as fault:
+            self._fault = fault
+            raise
+        self._turn.release()
+
+    def _finish_run(self) -> None:
+        self._revoke(list(self.partitions), False)
+        self.has_finished.set()
+        self.group.leave()
+        self._destination.close()
 
     def _step(self, timeout: float) -> None:
         """Handles the events that are there, or the first to come within `timeout`, and then what else is due."""

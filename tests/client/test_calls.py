@@ -25,6 +25,7 @@ from inferstream.errors import SetupError
 from inferstream.local.process import free_port
 from inferstream.schemas import outputs
 from inferstream.schemas.messages import Code
+from inferstream.schemas.tasks import TASKS
 from tests.client.conftest import ROLES
 
 BOX = outputs.BoundingBox(10, 15, 20, 10)
@@ -106,7 +107,7 @@ def test_outputs_are_typed_even_without_a_configuration(service, over_kafka, pic
     with Client(**service.plain) as plain:
         for task in ROLES.keys() - {"embedding"}:
             output = plain.infer(task, picture).output
-            assert type(output) is outputs.OUTPUTS[task]
+            assert type(output) is TASKS[task].output
             assert output == over_kafka.infer(task, picture).output
         assert plain.infer("embedding", picture).output.embedding.tolist() == [3, 4]
         assert plain.infer("text_generation", "hi", task="text_generation").output.text == "hi"

@@ -4,6 +4,7 @@ from itertools import chain, count
 
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from inferstream.pipeline.batcher import Batcher, everyone
 from inferstream.pipeline.budget import Pool
@@ -56,6 +57,15 @@ def test_no_request_is_lost_or_doubled_by_being_put_back_set_aside_or_removed(re
         done += batcher.remove(lambda requests, size=size: [each == size for each in requests.sizes])
     done += batcher.remove(everyone)
     assert sorted(request.id for request in done) == list(range(sum(map(len, reads))))
+
+
+def test_batches_that_were_cut_ahead_come_out_as_they_were_prepared_and_before_the_rest():
+    batcher = Batcher()
+    for ids in "ab", "cdefg":
+        batcher.add(requests_of(ids), "topic")
+        batcher.cut("topic", 3, lambda requests: replace(requests, ids=[id.upper() for id in requests.ids]))
+    batcher.remove(lambda requests: [id == "B" for id in requests.ids])
+    assert [take(batcher, 3) for _ in range(4)] == ["AC", "DEF", "g", ""]
 
 
 def test_sources_take_turns():

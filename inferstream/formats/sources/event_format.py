@@ -26,17 +26,17 @@ from inferstream.formats.sources.unmatched import UnmatchedPaths
 from inferstream.schemas.batch import Outcomes, Record, Row
 from inferstream.schemas.encoding import ENCODE, UNREADABLE, as_parsed, decoders
 from inferstream.schemas.footprint import check_parse_size, size_of
-from inferstream.schemas.inputs import GenerationInput, ImageInput, ImageOrTextInput, PaintingInput, TextInput
+from inferstream.schemas.inputs import ImageInput, ImageOrTextInput, TextInput
 from inferstream.schemas.limits import Limits
 from inferstream.schemas.messages import ABSENT, Failure, Rejected, failure_from
 from inferstream.schemas.names import explain, unknown
 from inferstream.schemas.signature import Signature
+from inferstream.schemas.tasks import PROMPTED
 
 log = logging.getLogger(__name__)
 
 _SCHEMA_ID_BYTES, _SCHEMA_ID_HEADER = 5, "__value_schema_id"
 """Confluent's serializers put the schema's id before the value, or in this header."""
-_PROMPTS: dict[str, Any] = {"text_generation": GenerationInput, "text_to_image": PaintingInput}
 _MAY_QUOTE_DATA = ("invalid_input", "not_found", "inference_failed", "invalid_output", "model_unavailable")
 
 
@@ -69,7 +69,7 @@ class SourceFormat(NativeReplies):
         super().__init__(config)
         source, model = config.sources[name], config.models[config.sources[name].model]
         if source.is_bare and not (source.input or transform or source.model in config.tensor_models):
-            field = "prompt" if model.task in _PROMPTS and source.value == "text" else source.value
+            field = "prompt" if model.task in PROMPTED and source.value == "text" else source.value
             source = replace(source, input={field: source.value})
         self.name, self.source, self.default_model = f"source:{name}", source, source.model
         self.dead_letters, self.keeps_dead_bytes = source.dead_letters or self.dead_letters, not source.pointer_only
@@ -102,7 +102,7 @@ class SourceFormat(NativeReplies):
             return None
         if not self._takes_tensors:
             schema = TextInput if model.tokenizer else ImageInput if model.image else ImageOrTextInput
-            return self._check_names(list(_PROMPTS.get(model.task, schema).__struct_fields__))
+            return self._check_names(list(PROMPTED.get(model.task, schema).__struct_fields__))
         if not source.input:
             raise SetupError(f'{self._key}: name the model\'s input, as in `input = {{ NAME = "{source.value}" }}`')
         if source.version is not None or not (signature := signatures.get(source.model)):

@@ -5,27 +5,11 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from inferstream.codecs.base import NoParams
-from inferstream.codecs.tensor import TensorParams
-from inferstream.schemas import inputs
 from inferstream.schemas.messages import ABSENT, ErrorEvent, Request, Result
-from inferstream.schemas.outputs import OUTPUTS
+from inferstream.schemas.tasks import TASKS
 from inferstream.schemas.tensor import DTYPES, Tensor
 
-_IMAGE, _IMAGE_OR_TEXT = [inputs.ImageInput], [inputs.ImageInput, inputs.TextInput]
-_TASKS: dict[str, tuple[list[Any], Any]] = {
-    "tensor": ([], TensorParams),
-    "classification": (_IMAGE_OR_TEXT, inputs.ClassificationParams),
-    "embedding": (_IMAGE_OR_TEXT, NoParams),
-    "detection": (_IMAGE, inputs.ObjectParams),
-    "keypoint": (_IMAGE, inputs.ObjectParams),
-    "ocr": (_IMAGE, inputs.LineParams),
-    "instance_segmentation": (_IMAGE, inputs.ObjectParams),
-    "semantic_segmentation": (_IMAGE, inputs.StuffParams),
-    "text_generation": ([inputs.GenerationInput], inputs.GenerationParams),
-    "text_to_image": ([inputs.PaintingInput], inputs.PaintingParams),
-}
-NAMES = ["request", "reply", *OUTPUTS]
+NAMES = ["request", "reply", *TASKS]
 
 
 class Stored(Struct, forbid_unknown_fields=True):
@@ -54,7 +38,7 @@ def json_schema(name: str) -> bytes:
     elif name == "reply":
         body = {"oneOf": [of(_without_raw(Result)), of(_without_raw(ErrorEvent))]}
     else:
-        forms, params = _TASKS[name]
+        _, forms, params, output, _ = TASKS[name]
         input: dict[str, Any] = {"anyOf": list(map(of, forms))}
         if not forms:
             literal = {"type": ["array", "number", "boolean", "string", "null"]}
@@ -62,7 +46,7 @@ def json_schema(name: str) -> bytes:
         body = {
             "description": f"What a request or a reply of the task {name} must satisfy besides its own schema.",
             "type": "object",
-            "properties": {"input": input, "params": of(params), "output": {"anyOf": [of(OUTPUTS[name]), of(Stored)]}},
+            "properties": {"input": input, "params": of(params), "output": {"anyOf": [of(output), of(Stored)]}},
         }
     _refine(definitions)
     schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": name, **body, "$defs": definitions}
