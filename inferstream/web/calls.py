@@ -104,7 +104,7 @@ class Calls:
         self._held[model] += request.size
         try:
             outcome = await call.outcome
-            if _may_be_large(outcome):
+            if may_be_large(outcome):
                 await self._wait_for_room(outcome)
         finally:
             self._held[model] -= request.size
@@ -136,7 +136,7 @@ class Calls:
             self._open.discard(call)
             if not call.outcome.done():
                 call.outcome.set_result(outcome)
-                if _may_be_large(outcome):
+                if may_be_large(outcome):
                     continue
             done.append(row)
         released = outcomes if len(done) == len(outcomes) else outcomes.take(done)
@@ -166,7 +166,7 @@ class Calls:
                 call.outcome.set_exception(reason)
 
 
-def _may_be_large(outcome: Outcome) -> bool:
+def may_be_large(outcome: Outcome) -> bool:
     """In JSON a number may take several times its bytes."""
     return 8 * outcome.size + len(outcome.request.meta) > PIECE
 

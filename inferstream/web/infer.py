@@ -1,10 +1,10 @@
 """Inference over HTTP, through the same lanes as Kafka's requests."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from aiohttp import web
 
@@ -13,6 +13,7 @@ from inferstream.formats.native import Failures, NativeFormat
 from inferstream.formats.peers.cortex_http import CortexFormat
 from inferstream.formats.records import REQUEST_OVERHEAD, Records
 from inferstream.schemas.batch import Headers, Outcome, Outcomes, Requests, Row
+from inferstream.schemas.columns import where
 from inferstream.schemas.encoding import ENCODE, encoding_output
 from inferstream.schemas.footprint import check_output_size
 from inferstream.schemas.messages import Failure, Rejected
@@ -22,9 +23,10 @@ from inferstream.store.threads import DaemonThreads
 from inferstream.streams.worker import Worker
 from inferstream.telemetry import metrics
 from inferstream.triton.errors import TritonError
-from inferstream.web.calls import OVERLOADED, Calls, Overloaded, unavailable
+from inferstream.web.calls import OVERLOADED, Calls, Overloaded, may_be_large, unavailable
 from inferstream.web.guard import Guard
-from inferstream.web.responses import Responses
+from inferstream.web.responses import PIECE, Responses
+from inferstream.web.together import Together
 
 T = TypeVar("T")
 Handler = Callable[[web.Request], Awaitable[web.Response]]
@@ -85,9 +87,9 @@ def add_routes(application: web.Application, worker: Worker) -> None:
 
 class _HttpFormat(NativeFormat):
     def _route(self, requests: Requests, records: Records, failures: Failures) -> Requests:
-        if requests.reply_topics[0] is not None:
+        for row in where(topic is not None for topic in requests.reply_topics):
             message = "over HTTP the reply is the response; leave out `reply_to`"
-            failures.setdefault(0, Failure("reply_topic_refused", message))
+            failures.setdefault(row, Failure("reply_topic_refused", message))
         return requests
 
 
@@ -97,6 +99,7 @@ class _Api:
         self.responses = Responses(worker.pipeline, worker.config.web.wait)
         self.calls = Calls(worker.config, worker.pipeline, self.responses)
         self._native, self._cortex = _HttpFormat(worker.config), CortexFormat(worker.config)
+        self._read, self._write = Together(self._read_all), Together(self._write_all)
         self._numbers = count(1)
         self._answered: list[Outcome] = []
         self._triton_threads, self._store_threads = DaemonThreads(_THREADS, "web"), DaemonThreads(_THREADS, "web")
@@ -106,13 +109,15 @@ class _Api:
     async def infer(self, http: web.Request) -> web.Response:
         request = self._blank(http)
         try:
-            body = await self.calls.body(http)
-            records = Records([None], [body], [None], [request.headers], [request.size + len(body)], ids=[request.id])
-            requests, failures = self._native.read(records)
-            request = requests[0]
-            outcome = Outcome(request, failure=failures[0]) if failures else await self.calls.run(request, http)
+            request.input = await self.calls.body(http)
+            # A large one is not left to wait, since it is not yet on the budget.
+            is_large = len(request.input) > PIECE
+            outcome = self._read_all([request])[0] if is_large else await self._read(request)
+            request = outcome.request
             if not outcome.failure:
-                result = self._admitted(self._native.results(Outcomes.of([outcome])).values[0])
+                outcome = await self.calls.run(request, http)
+            if not outcome.failure:
+                result = self._write_all([outcome])[0] if may_be_large(outcome) else await self._write(outcome)
                 self._count(outcome)
                 return web.Response(body=result, headers=_HEADERS[request.is_json])
             failure = outcome.failure
@@ -201,6 +206,17 @@ class _Api:
             names = [name for name in _TRACE_HEADERS if name in http.headers]
             traces = [(name, http.headers[name].encode(errors="replace")) for name in names]
         return Row(f"http:{next(self._numbers)}", headers=traces, size=_CALL_OVERHEAD)
+
+    def _read_all(self, blanks: Sequence[Row]) -> list[Outcome]:
+        """Each of `blanks` has a call's body as its input. An outcome has only the request, and any failure."""
+        bodies, nothing = [cast(bytes, blank.input) for blank in blanks], [None] * len(blanks)
+        sizes = [blank.size + len(body) for blank, body in zip(blanks, bodies, strict=True)]
+        headers, ids = [blank.headers for blank in blanks], [blank.id for blank in blanks]
+        requests, failures = self._native.read(Records(nothing, bodies, nothing, headers, sizes, ids=ids))
+        return [Outcome(request, failure=failures.get(row)) for row, request in enumerate(requests)]
+
+    def _write_all(self, outcomes: Sequence[Outcome]) -> list[bytes | None]:
+        return list(map(self._admitted, self._native.results(Outcomes.of(outcomes)).values))
 
     def _admitted(self, body: bytes | None) -> bytes | None:
         if not self.responses.takes(body):

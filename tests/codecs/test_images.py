@@ -11,12 +11,14 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from inferstream.codecs.base import Lack
 from inferstream.codecs.pictures.room import Room
 from inferstream.errors import SetupError
+from inferstream.schemas.batch import Content
 from inferstream.schemas.limits import Limits
 from inferstream.schemas.signature import Bounds
 from inferstream.schemas.tensor import DTYPES
-from tests.codecs.kit import IMAGENET, blank, codec_for, encoded, fed, photograph, run, saved, signature
+from tests.codecs.kit import IMAGENET, batch_of, blank, codec_for, encoded, fed, photograph, run, saved, signature
 from tests.codecs.pictures import grey_tiff, png, with_bad_scan_header, with_stray_bytes, with_unknown_version
 
 
@@ -253,9 +255,8 @@ def test_bad_input_names_its_cause(input, cause):
 @pytest.mark.parametrize("input", [{"ref": "sha256:00"}, {"image_url": "https://example.com/cat.png"}])
 def test_a_request_waits_for_content_that_it_refers_to(input):
     request, image, (address,) = encoded(input), photograph(size=(64, 48)), input.values()
-    assert fed(pixels_codec(), request) is None
-    assert request.content == {address: None}
-    request.content[address] = saved(image)
+    assert list(pixels_codec().encode_batch(batch_of([request]), np.empty)) == [Lack(0, address)]
+    request.content = Content({address: saved(image)})
     assert difference(fed(pixels_codec(), request), image) == 0
 
 
