@@ -4,17 +4,22 @@ import ctypes
 import gc
 import platform
 
+from inferstream.app.affinity import keep_threads_together
 from inferstream.app.garbage import collect_when_large
+from inferstream.app.huge_pages import use_huge_pages
 from inferstream.config.tables import Config
 from inferstream.schemas.units import MiB
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = 1, -1, -3, -8
 
 
-def tune(config: Config) -> None:
+def tune(config: Config, *, has_siblings: bool = False) -> None:
     """Call it once the libraries are imported."""
     # Other codecs work without the interpreter, on several cores.
     is_bound_by_python = all(model.task == "tensor" and not model.codec for model in config.models.values())
+    if is_bound_by_python and not has_siblings:  # Siblings would pick the same core.
+        keep_threads_together()
+    use_huge_pages()
     # The hot path makes no cycles. Collections would only walk the libraries and each batch, over and over.
     gc.freeze()
     gc.set_threshold(100_000)

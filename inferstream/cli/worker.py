@@ -71,7 +71,7 @@ def _work(config: "Config", sibling: "Sibling | None") -> None:
     from inferstream.app import host, process
     from inferstream.telemetry import logs, watchdog
 
-    process.tune(config)
+    process.tune(config, has_siblings=sibling is not None)
     logs.hold()
     status = 1
     try:
