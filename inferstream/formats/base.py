@@ -183,7 +183,6 @@ def checked_value(value: bytes | None, limits: Limits) -> bytes:
 
 def convertible_value(value: bytes | None, limits: Limits) -> bytes:
     """`checked_value`, for a format that makes a copy of what the value holds."""
-    if not value or len(value) > limits.record or 4 * len(value) > limits.memory:
-        value = checked_value(value, limits)
-        check_size("converting the request", 2 * len(value), limits)
+    value = checked_value(value, limits)
+    check_size("converting the request", 2 * len(value), limits)
     return value

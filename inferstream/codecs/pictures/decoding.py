@@ -21,7 +21,7 @@ from inferstream.codecs.pictures.pixels import STRIP_BYTES, Colour, Pixels
 from inferstream.codecs.pictures.room import Room
 from inferstream.schemas.inputs import ImageInput
 from inferstream.schemas.messages import Rejected
-from inferstream.schemas.tensor import Array
+from inferstream.schemas.tensor import Array, Binary
 
 # The warnings after which libjpeg makes up pixels. Others, such as stray bytes between segments, are harmless.
 _LOST_PIXELS = re.compile(r"premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
@@ -42,7 +42,7 @@ def image_file(input: ImageInput, load: Load) -> bytes:
         if not input.image_url.lower().startswith(("http://", "https://")):
             raise ValueError("input: `image_url` must begin with http:// or https://")
         return load(input.image_url)
-    if isinstance(given[0], bytes | bytearray | memoryview):
+    if isinstance(given[0], Binary):
         file = bytes(given[0])
         is_text = input.image_base64 is not None or _BASE64_START.match(file)
         return _from_base64(file.decode("latin-1")) if is_text else file
